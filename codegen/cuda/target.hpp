@@ -1,0 +1,36 @@
+// What a GPU can do. Code asks about a capability, never about a card's number.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string_view>
+
+namespace qj::cuda {
+
+/// The amounts in which cards of one architecture differ. They choose among kernels, and never shape one.
+struct Capacity {
+  int processors;
+  std::int64_t l2_bytes;
+};
+
+/// An architecture and a problem fix the set of kernels.
+struct Architecture {
+  std::string_view name;  // NVRTC's: "sm_90a"
+  int major;              // the compute capability that runs it; code for a name ending in 'a' runs on no other
+  int minor;
+  int shared_bytes;  // of one multiprocessor, which also keeps kReservedSharedBytes for each block
+  Capacity typical;  // the card for which the set of kernels is chosen
+  // Rates per multiprocessor and clock, for the cost model.
+  double memory_bytes_per_clock;
+  double tensor_products_per_clock;
+};
+
+inline constexpr int kReservedSharedBytes = 1024;
+inline constexpr int kRegistersPerProcessor = 65536;
+
+std::span<const Architecture> architectures();
+/// Null if there are no kernels for it.
+const Architecture* find_architecture(std::string_view name);
+const Architecture* find_architecture(int major, int minor);
+
+}  // namespace qj::cuda

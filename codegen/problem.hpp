@@ -1,0 +1,47 @@
+// What a kernel is written for. Token count, strides, bias and beta are launch arguments, and are not part of it.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+#include "codegen/format.hpp"
+
+namespace qj {
+
+enum class Operation : std::uint8_t { matmul, pack, unpack, dequantize };
+
+/// The largest k, n and token count. Each fits 32 bits with room for rounding up; their products need 64.
+inline constexpr std::int64_t kMaxExtent = std::int64_t{1} << 24;
+
+/// Fields that the operation does not use keep their defaults, so that equal work compares equal.
+struct Problem {
+  Operation operation = Operation::matmul;
+  const Format* format = nullptr;
+  std::int64_t k = 0;
+  std::int64_t n = 0;
+  bool packed = false;
+  FloatType input = FloatType::f32;
+  FloatType output = FloatType::f32;
+
+  [[nodiscard]] std::int64_t row_bytes() const { return format->bytes(k); }
+  bool operator==(const Problem&) const = default;
+};
+
+constexpr int bytes_of(FloatType type) { return type == FloatType::f32 ? 4 : 2; }
+std::string_view name_of(FloatType type);
+std::string_view name_of(Operation operation);
+/// "matmul Q4_K 4096x12288 packed f32->f32"
+std::string describe(const Problem& problem);
+
+template <class Integer>
+constexpr Integer ceil_div(Integer count, std::type_identity_t<Integer> size) {
+  return (count + size - 1) / size;
+}
+
+template <class Integer>
+constexpr Integer round_up(Integer count, std::type_identity_t<Integer> size) {
+  return ceil_div(count, size) * size;
+}
+
+}  // namespace qj

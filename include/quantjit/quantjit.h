@@ -1,0 +1,262 @@
+/* The C API of quantjit: quantized matmul kernels, written at run time for one device, weight format and shape.
+ *
+ *   Y[tokens, n] = X[tokens, k] * W[n, k]^T + bias + beta * Y
+ *
+ * Preparing is separate from launching. A launch never compiles, allocates, synchronizes or reads the environment, so
+ * it is safe under CUDA graph capture. Every function may be called from any thread, and a kernel may be launched from
+ * many threads at once if each launch has its own workspace. Handles may be destroyed in any order.
+ *
+ * A struct that the caller allocates begins with `size`: set it to sizeof the struct, and zero the fields not in use. */
+#ifndef QUANTJIT_QUANTJIT_H
+#define QUANTJIT_QUANTJIT_H
+
+/* NOLINTBEGIN(modernize-*, performance-enum-size): this header is C. */
+#include <stddef.h>
+#include <stdint.h>
+
+#define QJ_API __attribute__((visibility("default")))
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* ---- Errors */
+
+typedef enum qj_status {
+  QJ_OK = 0,
+  QJ_INVALID_ARGUMENT = 1,
+  QJ_UNSUPPORTED = 2,    /* a format or device that this build has no kernels for */
+  QJ_NO_DEVICE = 3,      /* no driver, or no such GPU */
+  QJ_NOT_CACHED = 4,     /* a kernel is not in the cache, and compiling is forbidden or there is no compiler */
+  QJ_COMPILE_FAILED = 5,
+  QJ_OUT_OF_MEMORY = 6,
+  QJ_DEVICE_ERROR = 7,
+  QJ_IO_ERROR = 8,
+  QJ_INTERNAL_ERROR = 9
+} qj_status;
+
+/* The cause of this thread's latest failure. Valid until its next one. */
+QJ_API const char* qj_last_error(void);
+QJ_API const char* qj_version(void);
+
+/* Receives a result of any length. `data` is valid during the call, and is followed by a NUL. */
+typedef void (*qj_sink)(void* user, const char* data, size_t bytes);
+
+/* ---- Weight formats */
+
+typedef int32_t qj_format; /* the type id that GGUF files use */
+
+typedef struct qj_format_info {
+  qj_format id;
+  const char* name;
+  int32_t block_weights; /* k must be a multiple of this */
+  int32_t block_bytes;
+} qj_format_info;
+
+/* Each returns static data, or NULL if there is no such format. Names ignore case. */
+QJ_API const qj_format_info* qj_format_at(size_t index);
+QJ_API const qj_format_info* qj_format_by_id(qj_format id);
+QJ_API const qj_format_info* qj_format_by_name(const char* name);
+
+/* Decodes `count` weights of GGUF bytes in host memory with the scalar reference: exact, slow, and never compiled. */
+QJ_API qj_status qj_reference_decode(qj_format format, const void* blocks, int64_t count, float* values);
+
+/* Fills host memory with `count` seeded weights, of about a trained layer's size and spread, as GGUF bytes. */
+QJ_API qj_status qj_sample_weights(qj_format format, uint64_t seed, int64_t count, void* blocks);
+
+/* ---- The library handle: settings, threads, the cache and callbacks */
+
+typedef struct qj_library qj_library;
+
+typedef enum qj_log_level { QJ_LOG_DEBUG = 0, QJ_LOG_INFO = 1, QJ_LOG_WARN = 2, QJ_LOG_ERROR = 3 } qj_log_level;
+
+typedef struct qj_setting {
+  const char* name; /* as in the environment: "QUANTJIT_CACHE_DIR" */
+  const char* value;
+} qj_setting;
+
+typedef struct qj_library_options {
+  size_t size;
+  const qj_setting* settings; /* these override the environment; an invalid one is an error */
+  size_t setting_count;
+  /* Callbacks may come from any thread, one at a time. Without `log`, messages go to stderr. */
+  void (*log)(void* user, qj_log_level level, const char* message);
+  void (*progress)(void* user, size_t compiled, size_t to_compile);
+  void* user;
+} qj_library_options;
+
+/* Reads the environment, once. Touches neither the driver nor the disk. `options` may be NULL. */
+QJ_API qj_status qj_library_create(const qj_library_options* options, qj_library** library);
+QJ_API void qj_library_destroy(qj_library* library);
+
+/* One JSON object: the version, formats, devices, targets, compilers, cache and settings (see docs/api.md). */
+QJ_API qj_status qj_library_describe(qj_library* library, qj_sink sink, void* user);
+
+/* ---- Devices */
+
+typedef struct qj_device qj_device;
+typedef void* qj_stream; /* a CUstream or cudaStream_t. The CPU ignores it, and is done when the call returns. */
+
+typedef struct qj_device_info {
+  size_t size;
+  const char* name;   /* "cpu" or "cuda:0"; these strings live as long as the device */
+  const char* model;  /* "NVIDIA H100 80GB HBM3" */
+  const char* target; /* what its kernels are compiled for: "sm_90a", "cpu" */
+  int32_t is_gpu;
+  int32_t processors; /* multiprocessors, or the pool's threads */
+  uint64_t cache_bytes; /* the last-level cache */
+  uint64_t memory_bytes;
+} qj_device_info;
+
+/* The number of CUDA devices; 0 without a driver. */
+QJ_API qj_status qj_gpu_count(qj_library* library, int32_t* count);
+
+/* `name` is "cpu" or "cuda:N", which uses that GPU's primary context. NULL is the first GPU that has kernels, or else
+ * the CPU. Calls run in the device's context whichever is current, and leave the current one as it was. */
+QJ_API qj_status qj_device_open(qj_library* library, const char* name, qj_device** device);
+/* The GPU behind a CUcontext that the caller owns. */
+QJ_API qj_status qj_device_open_context(qj_library* library, void* context, qj_device** device);
+/* GPU code stays loaded until the device and all its kernels are gone: keep one of them while a graph may replay. */
+QJ_API void qj_device_close(qj_device* device);
+QJ_API qj_status qj_device_describe(const qj_device* device, qj_device_info* info);
+
+/* ---- Preparing */
+
+typedef struct qj_kernel qj_kernel;
+
+typedef enum qj_operation { QJ_MATMUL = 0, QJ_PACK = 1, QJ_UNPACK = 2, QJ_DEQUANTIZE = 3 } qj_operation;
+typedef enum qj_type { QJ_F32 = 0, QJ_F16 = 1, QJ_BF16 = 2 } qj_type;
+
+typedef enum qj_layout {
+  QJ_UNPACKED = 0, /* rows of blocks, as in a GGUF file */
+  QJ_PACKED = 1    /* as qj_pack wrote them for this device: faster on a GPU, the same bytes on the CPU */
+} qj_layout;
+
+typedef struct qj_problem {
+  size_t size;
+  qj_operation operation;
+  qj_format format;
+  int64_t k, n;     /* weights per row, and rows */
+  qj_layout layout; /* of the weights that a matmul or dequantize reads */
+  qj_type input;    /* of a matmul */
+  qj_type output;   /* of a matmul or dequantize */
+  const char* plan; /* NULL, or one of qj_plans' lines, for a matmul to use at every token count */
+} qj_problem;
+
+/* Loads the kernels of `count` problems for every token count, compiling in parallel those that the cache lacks.
+ * On failure no kernel is returned. */
+QJ_API qj_status qj_prepare(qj_device* device, const qj_problem* problems, size_t count, qj_kernel** kernels);
+QJ_API void qj_kernel_destroy(qj_kernel* kernel);
+
+/* The size of the problem's weights once packed. */
+QJ_API qj_status qj_packed_bytes(const qj_kernel* kernel, size_t* bytes);
+/* Enough workspace for every matmul of up to `max_tokens` tokens. */
+QJ_API qj_status qj_workspace_bytes(const qj_kernel* kernel, int64_t max_tokens, size_t* bytes);
+/* The plan that a matmul of `tokens` tokens runs, as one line. It lives as long as the kernel. */
+QJ_API qj_status qj_kernel_plan(const qj_kernel* kernel, int64_t tokens, const char** plan);
+/* Calls `sink` with each plan that the planner weighs for `tokens` tokens, best first. The first word is its family. */
+QJ_API qj_status qj_plans(qj_device* device, const qj_problem* problem, int64_t tokens, qj_sink sink, void* user);
+
+/* ---- Launching. Pointers are in the device's memory. Workspace, and weights on a GPU, are aligned to QJ_ALIGNMENT;
+ * all else to its element. Strides count elements, and 0 means that rows are contiguous. */
+
+enum { QJ_ALIGNMENT = 16 };
+
+enum {
+  /* No work still pending in the stream writes the weights, so a GPU may fetch them while the previous kernel runs. */
+  QJ_CONSTANT_WEIGHTS = 1
+};
+
+typedef struct qj_matmul_args {
+  size_t size;
+  const void* weights;
+  const void* x; /* [tokens, k] */
+  void* y;       /* [tokens, n]; must not overlap the other buffers */
+  int64_t tokens;
+  int64_t x_stride, y_stride;
+  const float* bias; /* NULL, or [n] */
+  float beta;        /* 0: y is not read. 1: the product is added to y. */
+  uint32_t flags;
+  void* workspace; /* its contents may be anything */
+  size_t workspace_bytes;
+  int32_t max_blocks; /* 0, or a cap on each GPU grid, to leave room for other streams */
+} qj_matmul_args;
+
+QJ_API qj_status qj_matmul(const qj_kernel* kernel, const qj_matmul_args* args, qj_stream stream);
+
+/* A CPU matmul on the caller's own threads. For each stage in turn, call every slice in [0, slices), in any order or
+ * at once, and let them all return before the next stage. The result has the same bits for any number of slices. */
+enum { QJ_STAGES = 2 };
+QJ_API qj_status qj_matmul_slice(const qj_kernel* kernel, const qj_matmul_args* args, int32_t stage, int32_t slice,
+                                 int32_t slices);
+
+/* The two buffers must not overlap, except that on the CPU they may be the same one. Never store packed bytes. */
+QJ_API qj_status qj_pack(const qj_kernel* kernel, const void* unpacked, void* packed, qj_stream stream);
+QJ_API qj_status qj_unpack(const qj_kernel* kernel, const void* packed, void* unpacked, qj_stream stream);
+
+typedef struct qj_dequantize_args {
+  size_t size;
+  const void* weights;
+  void* y; /* [n, k], or [row_count, k] if rows are chosen */
+  int64_t y_stride;
+  const int32_t* rows; /* NULL for all rows. An index outside [0, n) gives a row of zeros. */
+  int64_t row_count;
+} qj_dequantize_args;
+
+QJ_API qj_status qj_dequantize(const qj_kernel* kernel, const qj_dequantize_args* args, qj_stream stream);
+
+/* ---- Ahead of time. `target` names an architecture ("sm_90a", "cpu", ...), and needs no such device. */
+
+typedef struct qj_prewarm_report {
+  size_t size;
+  size_t compiled, cached, missing; /* distinct kernels; only a check leaves any missing */
+} qj_prewarm_report;
+
+/* Puts all that qj_prepare needs for these problems in the cache. With `check_only`, counts and compiles nothing. */
+QJ_API qj_status qj_prewarm(qj_library* library, const char* target, const qj_problem* problems, size_t count,
+                            int32_t check_only, qj_prewarm_report* report);
+
+typedef enum qj_code_form { QJ_SOURCE = 0, QJ_PTX = 1, QJ_CUBIN = 2, QJ_LLVM_IR = 3 } qj_code_form;
+
+/* The code of the main kernel that serves `tokens` tokens. */
+QJ_API qj_status qj_emit(qj_library* library, const char* target, const qj_problem* problem, int64_t tokens,
+                         qj_code_form form, qj_sink sink, void* user);
+
+typedef enum qj_cache_action {
+  QJ_CACHE_LIST = 0,
+  QJ_CACHE_VERIFY = 1,
+  QJ_CACHE_PRUNE = 2,
+  QJ_CACHE_EXPORT = 3,
+  QJ_CACHE_IMPORT = 4
+} qj_cache_action;
+
+typedef struct qj_cache_request {
+  size_t size;
+  qj_cache_action action;
+  const char* archive; /* the file to export to or import from */
+  int64_t keep_bytes;  /* what pruning leaves; negative for the size cap */
+} qj_cache_request;
+
+/* Reports what it found or did as one JSON object (see docs/cache.md). */
+QJ_API qj_status qj_cache_manage(qj_library* library, const qj_cache_request* request, qj_sink sink, void* user);
+
+/* ---- Memory and timing, for programs with no CUDA code of their own. These allocate and synchronize. */
+
+QJ_API qj_status qj_alloc(qj_device* device, size_t bytes, void** memory);
+QJ_API void qj_free(qj_device* device, void* memory);
+/* Copies between any host and device memory, after all work in the NULL stream, and waits for the copy. */
+QJ_API qj_status qj_copy(qj_device* device, void* to, const void* from, size_t bytes);
+
+/* Queues a plain kernel that reads `bytes` once and does nothing else: the yardstick for memory-bound work. */
+QJ_API qj_status qj_sweep(qj_device* device, const void* memory, size_t bytes, qj_stream stream);
+
+/* The median seconds that the launches queued by `work` take. A GPU captures them in a graph once and replays it. */
+QJ_API qj_status qj_time(qj_device* device, qj_status (*work)(void* user, qj_stream stream), void* user,
+                         double* seconds);
+
+#ifdef __cplusplus
+}
+#endif
+/* NOLINTEND(modernize-*, performance-enum-size) */
+
+#endif

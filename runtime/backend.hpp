@@ -1,0 +1,79 @@
+// What the API asks of a kind of processor. The API checks all arguments first, so backends trust theirs.
+#pragma once
+
+#include <quantjit/quantjit.h>
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "codegen/problem.hpp"
+#include "runtime/recipe.hpp"
+
+namespace qj {
+
+/// A problem, and the plan that overrides the planner if `plan` is not empty.
+struct Request {
+  Problem problem;
+  std::string plan;
+};
+
+/// A prepared problem. Only the calls for its operation are made, with strides filled in and some work to do.
+class Kernel {
+ public:
+  virtual ~Kernel() = default;
+
+  [[nodiscard]] virtual std::size_t packed_bytes() const = 0;
+  /// Never falls as `max_tokens` grows. The API checks each launch against it, so it takes a few nanoseconds.
+  [[nodiscard]] virtual std::size_t workspace_bytes(std::int64_t max_tokens) const = 0;
+  [[nodiscard]] virtual const std::string& plan(std::int64_t tokens) const = 0;
+
+  virtual void matmul(const qj_matmul_args& args, qj_stream stream) const = 0;
+  /// CPU only.
+  virtual void matmul_slice(const qj_matmul_args& args, int stage, int slice, int slices) const = 0;
+  /// Packs or unpacks, as the problem says.
+  virtual void convert(const void* from, void* to, qj_stream stream) const = 0;
+  virtual void dequantize(const qj_dequantize_args& args, qj_stream stream) const = 0;
+};
+
+struct DeviceInfo {
+  std::string name;
+  std::string model;
+  std::string target;
+  bool is_gpu = false;
+  int processors = 0;
+  std::uint64_t cache_bytes = 0;
+  std::uint64_t memory_bytes = 0;
+};
+
+/// Outlives its kernels: the API's kernel handles share it.
+class Device {
+ public:
+  virtual ~Device() = default;
+
+  [[nodiscard]] virtual const DeviceInfo& info() const = 0;
+  [[nodiscard]] virtual std::vector<std::unique_ptr<Kernel>> prepare(std::span<const Request> requests) = 0;
+  /// Best first.
+  [[nodiscard]] virtual std::vector<std::string> plans(const Problem& problem, std::int64_t tokens) const = 0;
+
+  [[nodiscard]] virtual void* alloc(std::size_t bytes) = 0;
+  virtual void free(void* memory) noexcept = 0;
+  virtual void copy(void* to, const void* from, std::size_t bytes) = 0;
+  virtual void sweep(const void* memory, std::size_t bytes, qj_stream stream) = 0;
+  [[nodiscard]] virtual double time(const std::function<void(qj_stream)>& work) = 0;
+};
+
+/// Code for a named architecture, with no device at hand.
+class Toolchain {
+ public:
+  virtual ~Toolchain() = default;
+
+  /// Every kernel that preparing the request loads on any device of the architecture.
+  [[nodiscard]] virtual std::vector<Recipe> recipes(const Request& request) = 0;
+  [[nodiscard]] virtual std::string emit(const Request& request, std::int64_t tokens, qj_code_form form) = 0;
+};
+
+}  // namespace qj

@@ -1,0 +1,258 @@
+// Every instruction that kernels use beyond plain C++. No other template holds PTX or CUDA built-ins, so replacing this
+// one header runs the same kernels on a CPU.
+#pragma once
+
+#include "types.cuh"
+
+#define QJ_DEVICE __device__ __forceinline__
+#define QJ_TABLE __device__ const
+#define QJ_UNROLL _Pragma("unroll")
+#define QJ_NO_UNROLL _Pragma("unroll 1")
+
+/// Opens a kernel, whose one parameter is `arguments`.
+#define QJ_KERNEL(name, registers, Arguments) \
+  extern "C" __global__ void __maxnreg__(registers) name(const __grid_constant__ Arguments arguments)
+
+namespace qj::gpu {
+
+// ---- Threads. Grids and blocks have one dimension.
+
+QJ_DEVICE int thread_index() { return threadIdx.x; }
+QJ_DEVICE int block_index() { return blockIdx.x; }
+QJ_DEVICE int block_count() { return gridDim.x; }
+
+/// The launch's dynamic shared memory, aligned to 1024 bytes.
+QJ_DEVICE u8* shared_memory() {
+  extern __shared__ __align__(1024) u8 memory[];
+  return memory;
+}
+
+QJ_DEVICE u32 shared_address(const void* pointer) { return static_cast<u32>(__cvta_generic_to_shared(pointer)); }
+
+QJ_DEVICE void sync_warp() { __syncwarp(); }
+QJ_DEVICE void sync_block() { __syncthreads(); }
+
+/// Waits for `threads` threads, in whole warps, at one of the named barriers 1 to 15. True if `vote` was for any.
+QJ_DEVICE bool sync_threads(int barrier, int threads, bool vote) {
+  u32 any;
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %3, 0; bar.red.or.pred p, %1, %2, p; selp.u32 %0, 1, 0, p;}"
+               : "=r"(any)
+               : "r"(barrier), "r"(threads), "r"(u32{vote})
+               : "memory");
+  return any != 0;
+}
+
+// All 32 lanes take part in these.
+QJ_DEVICE u32 shuffle(u32 value, int lane) { return __shfl_sync(~0U, value, lane); }
+QJ_DEVICE u32 shuffle_xor(u32 value, int mask) { return __shfl_xor_sync(~0U, value, mask); }
+QJ_DEVICE bool any_lane(bool vote) { return __any_sync(~0U, vote) != 0; }
+
+/// Every thread of a warpgroup gives up registers, or takes those given up.
+template <int kRegisters>
+QJ_DEVICE void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+template <int kRegisters>
+QJ_DEVICE void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+// ---- Overlapped launches (programmatic dependent launch)
+
+QJ_DEVICE void allow_next_kernel() { asm volatile("griddepcontrol.launch_dependents;"); }
+/// Until this returns, the kernels before this one may still be running, and their writes may not have arrived.
+QJ_DEVICE void await_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+
+// ---- Arithmetic
+
+QJ_DEVICE u32 bits_of(float value) { return __float_as_uint(value); }
+QJ_DEVICE float float_of(u32 bits) { return __uint_as_float(bits); }
+/// max(|a|, |b|), passing over a NaN.
+QJ_DEVICE float max_magnitude(float a, float b) { return fmaxf(fabsf(a), fabsf(b)); }
+
+/// Each nibble of the low half of `selector` picks one of the eight bytes of {low, high}. If the nibble's top bit is
+/// set, that byte's sign fills the result byte instead.
+QJ_DEVICE u32 permute_bytes(u32 low, u32 high, u32 selector) {
+  u32 result;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(low), "r"(high), "r"(selector));
+  return result;
+}
+
+/// The bits of `chosen` where `mask` is set, and of `others` elsewhere.
+QJ_DEVICE u32 select_bits(u32 mask, u32 chosen, u32 others) {
+  u32 result;
+  asm("lop3.b32 %0, %1, %2, %3, 0xca;" : "=r"(result) : "r"(mask), "r"(chosen), "r"(others));
+  return result;
+}
+
+/// (value & mask) ^ flip, in one instruction.
+QJ_DEVICE u32 mask_and_flip(u32 value, u32 mask, u32 flip) {
+  u32 result;
+  asm("lop3.b32 %0, %1, %2, %3, 0x6a;" : "=r"(result) : "r"(value), "r"(mask), "r"(flip));
+  return result;
+}
+
+// Rounded once, to nearest even; subnormals are kept.
+QJ_DEVICE Half2 multiply_add(Half2 a, Half2 b, Half2 c) {
+  Half2 result;
+  asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+  return result;
+}
+QJ_DEVICE Half2 multiply(Half2 a, Half2 b) {
+  Half2 result;
+  asm("mul.rn.f16x2 %0, %1, %2;" : "=r"(result) : "r"(a), "r"(b));
+  return result;
+}
+
+/// One half, in both halves. The assembler folds this into the f16 instruction that uses it.
+template <int kHalf>
+QJ_DEVICE Half2 broadcast(Half2 pair) {
+  Half2 result;
+  if constexpr (kHalf == 0)
+    asm("{.reg .f16 l, h; mov.b32 {l, h}, %1; mov.b32 %0, {l, l};}" : "=r"(result) : "r"(pair));
+  else
+    asm("{.reg .f16 l, h; mov.b32 {l, h}, %1; mov.b32 %0, {h, h};}" : "=r"(result) : "r"(pair));
+  return result;
+}
+
+QJ_DEVICE Float2 from_half2(Half2 pair) {
+  Float2 result;
+  asm("{.reg .f16 l, h; mov.b32 {l, h}, %2; cvt.f32.f16 %0, l; cvt.f32.f16 %1, h;}"
+      : "=f"(result.x), "=f"(result.y)
+      : "r"(pair));
+  return result;
+}
+QJ_DEVICE Half2 to_half2(Float2 pair) {
+  Half2 result;
+  asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(result) : "f"(pair.x), "f"(pair.y));
+  return result;
+}
+QJ_DEVICE u32 to_bfloat2(Float2 pair) {
+  u32 result;
+  asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(result) : "f"(pair.x), "f"(pair.y));
+  return result;
+}
+
+// ---- Memory shared between blocks
+
+/// Adds to a counter and returns its old value, with release and acquire order across the device.
+QJ_DEVICE u32 fetch_add(u32* counter, u32 amount) {
+  u32 old;
+  asm volatile("atom.acq_rel.gpu.global.add.u32 %0, [%1], %2;" : "=r"(old) : "l"(counter), "r"(amount) : "memory");
+  return old;
+}
+
+QJ_DEVICE u32 load_acquire(const u32* counter) {
+  u32 value;
+  asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(counter) : "memory");
+  return value;
+}
+
+/// Reads through L2 alone, leaving nothing in L1.
+QJ_DEVICE Vector<float, 4> load_once(const Vector<float, 4>* from) {
+  const float4 value = __ldcg(reinterpret_cast<const float4*>(from));
+  return {{value.x, value.y, value.z, value.w}};
+}
+
+// ---- Barriers in shared memory. A phase ends when its arrivals and expected bytes are all in.
+
+QJ_DEVICE void barrier_init(Barrier& barrier, int arrivals) {
+  asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(&barrier)), "r"(arrivals) : "memory");
+}
+/// Makes this thread's barrier_init calls visible to the copy engine.
+QJ_DEVICE void publish_barriers() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+QJ_DEVICE void barrier_arrive(Barrier& barrier) {
+  asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(shared_address(&barrier)) : "memory");
+}
+QJ_DEVICE void barrier_arrive_expecting(Barrier& barrier, int bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(&barrier)), "r"(bytes)
+               : "memory");
+}
+/// Waits until the phase of this parity has ended. A new barrier is in phase 0, and parity 1 passes at once.
+QJ_DEVICE void barrier_wait(Barrier& barrier, u32 parity) {
+  asm volatile("{.reg .pred p; again: mbarrier.try_wait.parity.shared.b64 p, [%0], %1; @!p bra again;}" ::"r"(
+                   shared_address(&barrier)),
+               "r"(parity)
+               : "memory");
+}
+
+// ---- Asynchronous copies from global to shared memory. Addresses and sizes are multiples of 16 bytes.
+
+/// Counts its bytes into `barrier`. The source is read once, so it is the first to leave L2 if `kStreaming`.
+template <bool kStreaming>
+QJ_DEVICE void copy_bulk(void* to, const void* from, int bytes, Barrier& barrier) {
+  constexpr u64 kEvictFirst = 0x12f0000000000000;  // what createpolicy returns for these
+  constexpr u64 kEvictNormal = 0x1000000000000000;
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::
+          "r"(shared_address(to)),
+      "l"(from), "r"(bytes), "r"(shared_address(&barrier)), "l"(kStreaming ? kEvictFirst : kEvictNormal)
+      : "memory");
+}
+
+/// Copies the map's box at (column, row), with zeros outside the tensor, and counts the whole box into `barrier`.
+QJ_DEVICE void copy_box(void* to, const TensorMap& map, int column, int row, Barrier& barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];" ::"r"(
+          shared_address(to)),
+      "l"(&map), "r"(column), "r"(row), "r"(shared_address(&barrier))
+      : "memory");
+}
+QJ_DEVICE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
+
+/// Writes 16 bytes: the first `bytes` (0 to 16) of `from`, then zeros.
+QJ_DEVICE void copy_16(void* to, const void* from, int bytes) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from), "r"(bytes)
+               : "memory");
+}
+/// Counts as one of the barrier's arrivals once this thread's copy_16 calls so far are done.
+QJ_DEVICE void barrier_arrive_after_copies(Barrier& barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(&barrier)) : "memory");
+}
+
+// ---- Tensor cores
+
+/// sums += a (16 x 16) * b (16 x 8), across a warp.
+QJ_DEVICE void mma(float (&sums)[4], const Fragment& a, const Half2 (&b)[2]) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
+}
+
+/// Describes rows of 64 f16 in the 128-byte swizzle, in groups of 8 rows that are 1024 bytes apart. `tile` is aligned
+/// to 1024 bytes. Adding n to the result moves it on by 16 n bytes.
+QJ_DEVICE u64 describe_tile(const void* tile) {
+  constexpr u64 kLeadingOffset = u64{1} << 16, kGroupOffset = u64{1024 / 16} << 32, kSwizzle128 = u64{1} << 62;
+  return (shared_address(tile) >> 4 & 0x3fff) | kLeadingOffset | kGroupOffset | kSwizzle128;
+}
+
+/// Starts sums += a (64 x 16, in a warpgroup's registers) * b (16 x kColumns, a column to a row of the tile).
+/// Neither `sums` nor `b` may be touched until wgmma_wait has covered it. QJ_DEFINE_WGMMA supplies each width.
+template <int kColumns>
+QJ_DEVICE void wgmma(float (&sums)[kColumns / 2], const Fragment& a, u64 b);
+
+/// `registers` is the operand text. The arguments after it are QJ_SUMS(0), QJ_SUMS(4), ..., one per 8 columns.
+#define QJ_DEFINE_WGMMA(columns, registers, ...)                                                                     \
+  template <>                                                                                                        \
+  QJ_DEVICE void wgmma<columns>(float(&sums)[columns / 2], const Fragment& a, u64 b) {                               \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32.f16.f16 " registers ", 1, 1, 1, 0;"           \
+                 : __VA_ARGS__                                                                                       \
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));                                              \
+  }
+#define QJ_SUMS(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
+
+/// Orders this warp's register writes before the wgmma calls that follow.
+QJ_DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+QJ_DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+/// Waits until at most `kPending` of this warp's committed groups are still running.
+template <int kPending>
+QJ_DEVICE void wgmma_wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
+}
+
+/// Keeps the compiler from moving this value's definition or uses across the wgmma calls around it.
+QJ_DEVICE void pin(u32& value) { asm volatile("" : "+r"(value)::"memory"); }
+QJ_DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
+
+}  // namespace qj::gpu
