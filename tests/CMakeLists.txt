@@ -1,0 +1,54 @@
+# One Catch2 program per folder, built from all its sources, and pytest for every test_*.py. See docs/testing.md.
+find_package(Catch2 REQUIRED)
+find_program(QUANTJIT_TEST_PYTHON python3 HINTS ${PROJECT_BINARY_DIR}/venv/bin DOC "A Python with the test packages")
+
+add_library(qj_test_support STATIC support/main.cpp)
+target_include_directories(qj_test_support PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
+target_link_libraries(qj_test_support PUBLIC Catch2::Catch2 fmt::fmt-header-only Threads::Threads ${CMAKE_DL_LIBS})
+# Catch2's macros take several times as long to optimize as the tests take to run.
+target_compile_options(qj_test_support PUBLIC -O0)
+
+# qj_add_test(NAME [ENVIRONMENT VAR=value...] COMMAND program args...) runs with no settings but those given, and with
+# an empty cache. A test that can skip as a whole says SKIPPABLE.
+function(qj_add_test name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "SKIPPABLE" "" "ENVIRONMENT;COMMAND")
+  add_test(NAME ${name} COMMAND ${PROJECT_SOURCE_DIR}/tests/support/isolated ${arg_ENVIRONMENT} ${arg_COMMAND})
+  if(arg_SKIPPABLE)
+    set_tests_properties(${name} PROPERTIES SKIP_RETURN_CODE 4)
+  endif()
+endfunction()
+
+if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/emulation/CMakeLists.txt)
+  add_subdirectory(emulation)
+endif()
+
+function(qj_add_test_program folder)
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${folder}/*.cpp)
+  if(NOT sources)
+    return()
+  endif()
+  add_executable(test_${folder} ${sources})
+  target_link_libraries(test_${folder} PRIVATE qj_test_support nlohmann_json::nlohmann_json)
+  foreach(layer IN LISTS ARGN)
+    if(TARGET ${layer})
+      target_link_libraries(test_${folder} PRIVATE ${layer})
+    endif()
+  endforeach()
+  target_compile_definitions(test_${folder} PRIVATE QJ_SOURCE_DIR="${PROJECT_SOURCE_DIR}"
+                                                    QJ_BINARY_DIR="${PROJECT_BINARY_DIR}")
+  qj_add_test(${folder} COMMAND $<TARGET_FILE:test_${folder}>)
+endfunction()
+
+qj_add_test_program(platform qj_platform)
+qj_add_test_program(cache qj_cache qj_platform)
+qj_add_test_program(codegen qj_codegen)
+qj_add_test_program(runtime qj_runtime qj_codegen qj_cache qj_platform)
+qj_add_test_program(tools qj_tools quantjit::quantjit)
+qj_add_test_program(operations quantjit::quantjit)
+
+file(GLOB_RECURSE scripts CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} test_*.py)
+foreach(script IN LISTS scripts)
+  qj_add_test(${script}
+    ENVIRONMENT QUANTJIT_BIN=${CMAKE_RUNTIME_OUTPUT_DIRECTORY}/quantjit QUANTJIT_TEST_PYTHON=${QUANTJIT_TEST_PYTHON}
+    COMMAND ${QUANTJIT_TEST_PYTHON} -B -m pytest -q -rs -p no:cacheprovider ${CMAKE_CURRENT_SOURCE_DIR}/${script})
+endforeach()
