@@ -1,0 +1,47 @@
+// Scalar conversions between f32 and the 16-bit float types. Narrowing rounds to nearest, ties to even.
+#pragma once
+
+#include <bit>
+#include <cstdint>
+
+#include "codegen/format.hpp"
+
+namespace qj {
+
+constexpr float from_bf16(std::uint16_t bits) { return std::bit_cast<float>(std::uint32_t{bits} << 16); }
+
+constexpr std::uint16_t to_bf16(float value) {
+  const auto bits = std::bit_cast<std::uint32_t>(value);
+  if ((bits & 0x7FFFFFFF) > 0x7F800000) return static_cast<std::uint16_t>(bits >> 16 | 0x40);  // a NaN stays one
+  return static_cast<std::uint16_t>((bits + 0x7FFF + (bits >> 16 & 1)) >> 16);
+}
+
+constexpr float from_f16(std::uint16_t bits) {
+  const std::uint32_t magnitude = bits & 0x7FFFU;
+  std::uint32_t wide = (magnitude << 13) + (112 << 23);  // the exponent biases differ by 112
+  if (magnitude >= 0x7C00) wide |= 0x7F800000;
+  if (magnitude < 0x0400) wide = std::bit_cast<std::uint32_t>(static_cast<float>(magnitude) * 0x1p-24F);
+  return std::bit_cast<float>(wide | (bits & 0x8000U) << 16);
+}
+
+constexpr std::uint16_t to_f16(float value) {
+  const auto bits = std::bit_cast<std::uint32_t>(value);
+  const std::uint32_t magnitude = bits & 0x7FFFFFFF;
+  std::uint32_t narrow = (magnitude - (112 << 23) + 0xFFF + (magnitude >> 13 & 1)) >> 13;
+  // Floats just above one half are 2^-24 apart, as f16 subnormals are, so the addition does the rounding.
+  if (magnitude < 0x38800000) narrow = std::bit_cast<std::uint32_t>(std::bit_cast<float>(magnitude) + 0.5F) & 0x7FF;
+  if (magnitude >= 0x47800000) narrow = magnitude > 0x7F800000 ? 0x7E00 : 0x7C00;
+  return static_cast<std::uint16_t>(narrow | (bits >> 16 & 0x8000));
+}
+
+constexpr float from_bits(FloatType type, std::uint32_t bits) {
+  if (type == FloatType::f32) return std::bit_cast<float>(bits);
+  return (type == FloatType::f16 ? from_f16 : from_bf16)(static_cast<std::uint16_t>(bits));
+}
+
+constexpr std::uint32_t to_bits(FloatType type, float value) {
+  if (type == FloatType::f32) return std::bit_cast<std::uint32_t>(value);
+  return (type == FloatType::f16 ? to_f16 : to_bf16)(value);
+}
+
+}  // namespace qj
