@@ -1,0 +1,19 @@
+qj_add_layer()
+target_include_directories(qj_runtime PUBLIC ${PROJECT_SOURCE_DIR}/include)
+target_compile_definitions(qj_runtime PRIVATE QUANTJIT_VERSION="${PROJECT_VERSION}")
+target_link_libraries(qj_runtime
+  PUBLIC qj_codegen qj_platform qj::cuda_headers
+  PRIVATE qj::llvm qj::spdlog qj::xxhash nlohmann_json::nlohmann_json)
+
+add_library(quantjit SHARED $<TARGET_OBJECTS:qj_runtime>)
+add_library(quantjit::quantjit ALIAS quantjit)
+target_link_libraries(quantjit PRIVATE qj_runtime)
+target_include_directories(quantjit INTERFACE
+  $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
+
+# With nodelete, dlclose leaves the code in place for the threads and thread-local destructors that still need it.
+set(exports ${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
+target_link_options(quantjit PRIVATE
+  LINKER:--version-script=${exports},--no-undefined,--as-needed,--gc-sections,-z,nodelete)
+set_target_properties(quantjit PROPERTIES
+  LINK_DEPENDS ${exports} VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})

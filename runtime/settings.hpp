@@ -1,0 +1,31 @@
+// What the user may set, and the one table that declares it.
+#pragma once
+
+#include <quantjit/quantjit.h>
+
+#include <cstdint>
+#include <filesystem>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace qj {
+
+/// Paths are absolute, and an empty path or string is not set.
+struct Settings {
+  std::filesystem::path cache_dir;
+  std::vector<std::filesystem::path> cache_search;
+  bool cache_trust = false;
+  std::uint64_t cache_max_bytes = 0;
+  bool no_compile = false;
+  std::filesystem::path nvrtc;  // the library, or a folder that holds it
+  int threads = 1;
+  std::string target;  // a backend compiles for it if it is one of that backend's target names
+  std::string plan;    // the API puts it in each Request that it applies to
+  qj_log_level log_level = QJ_LOG_WARN;
+  bool trace = false;
+  std::filesystem::path dump_dir;
+};
+
+}  // namespace qj
