@@ -1,0 +1,40 @@
+// Turns generated programs into recipes and code for one architecture.
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "codegen/cuda/program.hpp"
+#include "codegen/cuda/target.hpp"
+#include "runtime/recipe.hpp"
+
+namespace qj {
+class Library;
+}
+
+namespace qj::cuda {
+
+class Nvrtc;
+
+class Compiler {
+ public:
+  /// Looks for NVRTC, but only compiling fails without one. Code that will be loaded here passes the driver's version,
+  /// which the NVRTC must then suit. `library` outlives the compiler, and the compiler its recipes.
+  Compiler(Library& library, const Architecture& architecture, int required_driver = 0);
+
+  [[nodiscard]] Recipe recipe(const Program& program) const;
+  /// These two go past the cache.
+  [[nodiscard]] std::string ptx(const Program& program) const;
+  [[nodiscard]] std::string cubin(const Program& program) const;
+
+ private:
+  [[nodiscard]] std::string compile(const std::string& name, const std::string& source, bool to_ptx) const;
+
+  Library& library_;
+  const Architecture& architecture_;
+  int required_driver_;
+  std::shared_ptr<const Nvrtc> nvrtc_;
+  std::string why_no_nvrtc_;
+};
+
+}  // namespace qj::cuda

@@ -1,0 +1,77 @@
+// One opened GPU: what it is, its context, and the kernels loaded there.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "codegen/cuda/program.hpp"
+#include "codegen/cuda/target.hpp"
+#include "runtime/cuda/backend.hpp"
+#include "runtime/cuda/compiler.hpp"
+#include "runtime/cuda/driver.hpp"
+#include "templates/types.cuh"
+
+namespace qj::cuda {
+
+/// A loaded kernel. It is valid for as long as its Gpu.
+struct Function {
+  CUfunction handle = nullptr;
+  int threads = 0;
+  int shared_bytes = 0;
+};
+
+/// Creates no context.
+GpuFacts describe_gpu(CUdevice device);
+
+class Gpu {
+ public:
+  /// Works in `context`, or in the device's primary context if that is null. Refuses a card that has no kernels.
+  Gpu(std::shared_ptr<Library> library, CUdevice device, CUcontext context);
+  Gpu(const Gpu&) = delete;
+  Gpu& operator=(const Gpu&) = delete;
+  ~Gpu();
+
+  [[nodiscard]] Library& library() const { return *library_; }
+  [[nodiscard]] const DeviceInfo& info() const { return info_; }
+  [[nodiscard]] const Architecture& architecture() const { return architecture_; }
+  [[nodiscard]] Capacity capacity() const {
+    return {.processors = info_.processors, .l2_bytes = static_cast<std::int64_t>(info_.cache_bytes)};
+  }
+
+  /// Hold the result around `launch` and `encode_map`.
+  [[nodiscard]] ContextScope enter() const { return ContextScope(context_); }
+
+  /// One function for each program, from the cache or compiled in parallel. A program that this GPU has seen before
+  /// costs a look-up. Safe from any thread, and while any stream is capturing.
+  [[nodiscard]] std::vector<Function> load(std::span<const Program> programs) const;
+
+ private:
+  [[nodiscard]] CUfunction load_binary(const Program& program, const std::string& binary) const;
+
+  std::shared_ptr<Library> library_;
+  CUdevice device_;
+  DeviceInfo info_;
+  const Architecture& architecture_;
+  Compiler compiler_;
+  CUcontext context_;
+  bool holds_primary_context_;
+
+  mutable std::mutex mutex_;
+  mutable std::map<std::string, CUfunction> functions_;  // by source
+  mutable std::vector<CUlibrary> binaries_;
+};
+
+/// `argument` is the kernel's one parameter. With `overlap`, it may start before the stream's previous kernel has ended.
+void launch(const Function& function, int blocks, const void* argument, CUstream stream, bool overlap);
+
+/// Describes rows of f16 to copy_box, in boxes of 64 columns x `box_rows` (at most 256) in the 128-byte swizzle.
+/// `halves` is aligned to 16 bytes, and `row_stride`, which counts elements, is a multiple of 8.
+gpu::TensorMap encode_map(const void* halves, std::int64_t columns, std::int64_t rows, std::int64_t row_stride,
+                          int box_rows);
+
+}  // namespace qj::cuda
