@@ -1,6 +1,13 @@
 // The plain types that kernels, their launcher and the host emulation all agree on.
 #pragma once
 
+// For functions that both kernels and their planner call.
+#ifdef __CUDACC_RTC__
+#define QJ_EVERYWHERE __device__ __forceinline__ constexpr
+#else
+#define QJ_EVERYWHERE constexpr
+#endif
+
 namespace qj::gpu {
 
 using u8 = unsigned char;
@@ -45,5 +52,27 @@ struct alignas(64) TensorMap {
 };
 
 inline constexpr int kWarpSize = 32;
+
+// Weights move in tiles of 16 rows, one MMA's worth. Along k, a tile is whole chunks, and a chunk is four MMA steps.
+inline constexpr int kTileRows = 16;
+inline constexpr int kStepK = 16;
+inline constexpr int kChunkSteps = 4;
+inline constexpr int kChunkK = kChunkSteps * kStepK;
+
+template <class T>
+QJ_EVERYWHERE T lesser(T a, T b) {
+  return b < a ? b : a;
+}
+
+template <class T>
+QJ_EVERYWHERE T greater(T a, T b) {
+  return a < b ? b : a;
+}
+
+QJ_EVERYWHERE int divide_up(int count, int size) { return (count + size - 1) / size; }
+
+/// The first k of the `pair`-th pair of weights that thread `t` of a quad holds, if it owns runs of `run` consecutive
+/// k. The MMA's own order is run = 2; any other needs the activations permuted to match.
+QJ_EVERYWHERE int k_of_pair(int pair, int t, int run) { return (pair / (run / 2) * 4 + t) * run + pair % (run / 2) * 2; }
 
 }  // namespace qj::gpu

@@ -1,0 +1,68 @@
+// Packs and unpacks. Both are permutations of the bits that a pair of rows has in one tile, given as a table.
+#pragma once
+
+#include "ring.cuh"
+
+namespace qj::gpu {
+
+/// Where a word of the first pair of rows lies in a packed tile, and how much further on each next pair's does.
+struct PackedPlace {
+  u16 offset;
+  u16 stride;
+};
+
+/// Plan: kPack, kSpan (the bytes of one row of a tile), kThreads, kSharedBytes, places(), and sources(), which has for
+/// each bit of the result the bit that it comes from. Each thread makes one word, of every pair of rows in turn.
+template <class Plan>
+QJ_DEVICE void convert(const ConvertArguments& arguments) {
+  constexpr int kPairs = kTileRows / 2;
+  constexpr int kWords = 2 * Plan::kSpan / 4;
+  auto& words = shared_as<u32[kPairs][kWords], Plan::kSharedBytes>();
+  const WeightMatrix& matrix = arguments.from;
+  const bool active = thread_index() < kWords;
+  const int word = lesser(thread_index(), kWords - 1);
+  const PackedPlace place = Plan::places()[word];
+  u32 sources[32];
+  QJ_UNROLL
+  for (int bit = 0; bit < 32; ++bit) sources[bit] = Plan::sources()[word * 32 + bit];
+
+  for (i64 tile = block_index(); tile < i64{matrix.row_tiles()} * matrix.k_tiles; tile += block_count()) {
+    const int first_row = static_cast<int>(tile / matrix.k_tiles) * kTileRows;
+    const int first_byte = static_cast<int>(tile % matrix.k_tiles) * Plan::kSpan;
+    const auto packed = [&](int pair) { return tile * kTileRows * Plan::kSpan + place.offset + pair * place.stride; };
+    // Calls visit(offset in the matrix, shift in the word) for each of the word's bytes that is not padding.
+    const auto for_each_unpacked = [&](int pair, auto visit) {
+      QJ_UNROLL
+      for (int i = 0; i < 4; ++i) {
+        const int row = first_row + 2 * pair + (4 * word + i) / Plan::kSpan;
+        const int byte = first_byte + (4 * word + i) % Plan::kSpan;
+        if (row < matrix.rows && byte < matrix.row_bytes) visit(i64{row} * matrix.row_bytes + byte, 8 * i);
+      }
+    };
+
+    QJ_UNROLL
+    for (int pair = 0; pair < kPairs; ++pair) {
+      u32 value = 0;
+      if constexpr (Plan::kPack)
+        for_each_unpacked(pair, [&](i64 offset, int shift) { value |= u32{matrix.bytes[offset]} << shift; });
+      else
+        value = *reinterpret_cast<const u32*>(matrix.bytes + packed(pair));
+      if (active) words[pair][word] = value;
+    }
+    sync_block();
+
+    QJ_NO_UNROLL
+    for (int pair = 0; active && pair < kPairs; ++pair) {
+      u32 value = 0;
+      QJ_UNROLL
+      for (int bit = 0; bit < 32; ++bit) value |= (words[pair][sources[bit] / 32] >> sources[bit] % 32 & 1) << bit;
+      if constexpr (Plan::kPack)
+        *reinterpret_cast<u32*>(arguments.to + packed(pair)) = value;
+      else
+        for_each_unpacked(pair, [&](i64 offset, int shift) { arguments.to[offset] = static_cast<u8>(value >> shift); });
+    }
+    sync_block();
+  }
+}
+
+}  // namespace qj::gpu

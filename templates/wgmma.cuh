@@ -1,0 +1,272 @@
+// The wgmma family: a persistent matmul for Hopper, from a handful of tokens up.
+//
+// Weights are the MMA's A operand, decoded in registers, and tokens are its columns, which may be as few as 8. One
+// producer thread streams f16 activations into a ring that the whole block shares. Each consumer warp streams its own
+// weights, and decodes one chunk while the tensor cores multiply the one before.
+#pragma once
+
+#include "codes.cuh"
+#include "ring.cuh"
+#include "scaling.cuh"
+#include "split.cuh"
+
+namespace qj::gpu {
+
+/// Plan: Out, kTokens, kNarrowTokens, kGroups (of four consumer warps), kSlabs (tiles of rows to a warp), kStages and
+/// kStageChunks (of activations), kDepth (of weights), kThreads, kConsumerRegisters (0 leaves every warp with what it
+/// has), kProducerRegisters and kSharedBytes.
+template <class Weights, class Plan>
+struct Wgmma {
+  static constexpr int kWarps = Plan::kGroups * 4;
+  static constexpr int kTileChunks = Weights::kTileK / kChunkK;
+  static constexpr int kChunkBytes = Plan::kTokens * kChunkK * sizeof(Half);
+  static_assert(kTileChunks % Plan::kStageChunks == 0);
+
+  // With tiles this narrow there is one tile of tokens, so each weight is read once.
+  using Ring = WeightRing<typename Weights::Tile, Plan::kDepth, Plan::kSlabs, (Plan::kTokens < 128)>;
+
+  struct Shared {
+    alignas(1024) u8 activations[Plan::kStages][Plan::kStageChunks][kChunkBytes];
+    typename Ring::Storage rings[kWarps];
+    Barrier full[Plan::kStages];
+    Barrier free[Plan::kStages];
+    Codebook<Weights> codebook;
+  };
+
+  QJ_DEVICE static Segment first_segment(const Schedule& schedule) {
+    return schedule.first(block_index(), block_count());
+  }
+  QJ_DEVICE static Segment segment_after(const Schedule& schedule, Segment done) {
+    return schedule.after(done, block_index(), block_count());
+  }
+  QJ_DEVICE static int first_row_tile(const Schedule& schedule, Segment segment, int warp) {
+    return (schedule.place(segment.tile).panel * kWarps + warp) * Plan::kSlabs;
+  }
+
+  /// A warp's weight tiles, through all of its block's segments.
+  class WeightSource {
+   public:
+    QJ_DEVICE WeightSource(const Schedule& schedule, int warp) : schedule_(schedule), warp_(warp) {
+      enter(first_segment(schedule));
+    }
+    [[nodiscard]] QJ_DEVICE bool done() const { return rest_.empty(); }
+    QJ_DEVICE TileIndex next() {
+      const TileIndex index{row_tile_, rest_.k++};
+      if (rest_.empty()) enter(segment_after(schedule_, rest_));
+      return index;
+    }
+
+   private:
+    QJ_DEVICE void enter(Segment segment) {
+      rest_ = segment;
+      row_tile_ = first_row_tile(schedule_, segment, warp_);
+    }
+
+    const Schedule& schedule_;
+    int warp_;
+    Segment rest_{};
+    int row_tile_ = 0;
+  };
+
+  QJ_DEVICE static void produce(const MatmulArguments& arguments, Shared& shared) {
+    const Schedule& schedule = arguments.schedule;
+    RingCursor<Plan::kStages> cursor;
+    prefetch_map(arguments.staged);
+    for (Segment segment = first_segment(schedule); !segment.empty(); segment = segment_after(schedule, segment)) {
+      const int token = schedule.place(segment.tile).token_tile * Plan::kTokens;
+      await_previous_kernel();
+      QJ_NO_UNROLL
+      for (int chunk = segment.k * kTileChunks; chunk < segment.k_end * kTileChunks; chunk += Plan::kStageChunks) {
+        Barrier& full = shared.full[cursor.stage];
+        barrier_wait(shared.free[cursor.stage], cursor.lap ^ 1);
+        barrier_arrive_expecting(full, Plan::kStageChunks * kChunkBytes);
+        QJ_UNROLL
+        for (int i = 0; i < Plan::kStageChunks; ++i)
+          copy_box(shared.activations[cursor.stage][i], arguments.staged, (chunk + i) * kChunkK, token, full);
+        cursor.advance();
+      }
+    }
+  }
+
+  class Consumer {
+   public:
+    QJ_DEVICE Consumer(const MatmulArguments& arguments, Shared& shared, int warp)
+        : arguments_(arguments),
+          shared_(shared),
+          warp_(warp),
+          lane_(lane_index()),
+          ring_(shared.rings[warp], arguments.weights, lane_),
+          source_(arguments.schedule, warp) {}
+
+    QJ_DEVICE void run() {
+      const Schedule& schedule = arguments_.schedule;
+      if (!arguments_.constant_weights) await_previous_kernel();
+      ring_.start(source_);
+      for (Segment segment = first_segment(schedule); !segment.empty(); segment = segment_after(schedule, segment)) {
+        const int first_token = schedule.place(segment.tile).token_tile * Plan::kTokens;
+        const int first_row = first_row_tile(schedule, segment, warp_) * kTileRows;
+        await_previous_kernel();
+        load_token_factors(first_token);
+        if (Plan::kNarrowTokens < Plan::kTokens && segment.tile >= schedule.wide_tiles())
+          multiply<Plan::kNarrowTokens>(segment);
+        else
+          multiply<Plan::kTokens>(segment);
+        if (segment.k_end - segment.k == schedule.k_tiles || Split(arguments_, segment.tile, warp_, lane_).reduce(sums_))
+          write(first_token, first_row);
+      }
+    }
+
+   private:
+    // Sum 4 * i + j of a slab belongs to token 8 * i + 2 * t + j % 2, and to the thread's even row if j < 2.
+    static constexpr int kSlabSums = Plan::kTokens / 2;
+    using Split = SplitTile<kWarps, Plan::kSlabs * kSlabSums>;
+    // With two binades to spare, a row seldom outgrows the gain that its first tile sets.
+    using Gain = RowGain<Weights, 2>;
+    using Decoder = typename Weights::Decoder;
+
+    /// Loads them a lane to a token, long before the epilogue needs them.
+    QJ_DEVICE void load_token_factors(int first_token) {
+      QJ_UNROLL
+      for (int i = 0; i < divide_up(Plan::kTokens, kWarpSize); ++i) {
+        const int token = lesser(first_token + i * kWarpSize + lane_, arguments_.x.tokens - 1);
+        token_factors_[i] = arguments_.token_factors != nullptr ? arguments_.token_factors[token]
+                                                                : power_of_two(TokenScale::kExponent);
+      }
+    }
+
+    /// Leaves in sums_ the segment's products with the first kWidth staged tokens.
+    template <int kWidth>
+    QJ_DEVICE void multiply(Segment segment) {
+      Gain gains[Plan::kSlabs];
+      QJ_UNROLL
+      for (float& sum : sums_) sum = 0;
+      int last_stage = -1;
+
+      QJ_NO_UNROLL
+      for (int k_tile = segment.k; k_tile < segment.k_end; ++k_tile) {
+        ring_.wait();
+        Decoder decoders[2] = {decoder(0, k_tile), decoder(Plan::kSlabs - 1, k_tile)};
+        QJ_UNROLL
+        for (int slab = 0; slab < Plan::kSlabs; ++slab) {
+          const Float2 peak = decoders[slab].peak();
+          if (any_lane(gains[slab].overflows(peak))) {
+            drain();
+            scale_rows(slab, gains[slab].make_room(peak));
+          }
+          decoders[slab].set_gain(gains[slab].gain());
+        }
+        for_each_chunk<kTileChunks>([&](auto chunk) {
+          constexpr int kInStage = decltype(chunk)::kValue % Plan::kStageChunks;
+          QJ_UNROLL
+          for (int slab = 0; slab < Plan::kSlabs; ++slab) {
+            Fragment weights[kChunkSteps];
+            decoders[slab].decode(chunk, weights);
+            if (kInStage == 0 && slab == 0) barrier_wait(shared_.full[cursor_.stage], cursor_.lap);
+            start_chunk<kWidth>(slab, weights, shared_.activations[cursor_.stage][kInStage]);
+            wgmma_wait<1>();
+            if (kInStage == 0 && slab == 0) release(last_stage);
+          }
+          if (kInStage == Plan::kStageChunks - 1) {
+            last_stage = cursor_.stage;
+            cursor_.advance();
+          }
+        });
+        ring_.refill(source_);
+      }
+
+      drain();
+      release(last_stage);
+      QJ_UNROLL
+      for (int slab = 0; slab < Plan::kSlabs; ++slab) scale_rows(slab, gains[slab].factor());
+    }
+
+    [[nodiscard]] QJ_DEVICE Decoder decoder(int slab, int k_tile) const {
+      static_assert(Plan::kSlabs <= 2);
+      return Decoder(ring_.tile(slab, k_tile), shared_.codebook.words);
+    }
+
+    template <int kWidth>
+    QJ_DEVICE void start_chunk(int slab, Fragment (&weights)[kChunkSteps], const u8* activations) {
+      QJ_UNROLL
+      for (int i = 0; i < kChunkSteps * 4; ++i) pin(weights[i / 4][i % 4]);
+      auto& sums = reinterpret_cast<float(&)[kWidth / 2]>(sums_[slab * kSlabSums]);
+      const u64 tile = describe_tile(activations);
+      wgmma_fence();
+      QJ_UNROLL
+      for (int step = 0; step < kChunkSteps; ++step)
+        wgmma<kWidth>(sums, weights[step], tile + step * kStepK * sizeof(Half) / 16);
+      wgmma_commit();
+    }
+
+    QJ_DEVICE void release(int stage) {
+      if (lane_ == 0 && stage >= 0) barrier_arrive(shared_.free[stage]);
+    }
+
+    QJ_DEVICE void drain() {
+      wgmma_wait<0>();
+      QJ_UNROLL
+      for (float& sum : sums_) pin(sum);
+    }
+
+    QJ_DEVICE void scale_rows(int slab, Float2 factor) {
+      QJ_UNROLL
+      for (int i = 0; i < kSlabSums; ++i) sums_[slab * kSlabSums + i] *= i % 4 < 2 ? factor.x : factor.y;
+    }
+
+    QJ_DEVICE void write(int first_token, int first_row) {
+      QJ_UNROLL
+      for (int slab = 0; slab < Plan::kSlabs; ++slab) {
+        const PairWriter<typename Plan::Out> writer(arguments_.y, first_row + slab * kTileRows + lane_ / 4 * 2,
+                                                    arguments_.weights.rows);
+        if (!any_lane(!writer.plain()))
+          for_each_token(slab, first_token, [&](int token, Float2 pair) { writer.write_plain(token, pair); });
+        else
+          for_each_token(slab, first_token, [&](int token, Float2 pair) { writer.write(token, pair); });
+      }
+    }
+
+    template <class Visit>
+    QJ_DEVICE void for_each_token(int slab, int first_token, Visit visit) const {
+      QJ_UNROLL
+      for (int i = 0; i < Plan::kTokens / 4; ++i) {
+        const int column = i / 2 * 8 + lane_ % 4 * 2 + i % 2;
+        const float factor = shuffle(token_factors_[i / 8], column % kWarpSize);
+        const float* const sums = sums_ + slab * kSlabSums + i / 2 * 4 + i % 2;
+        if (first_token + column < arguments_.x.tokens) visit(first_token + column, Float2{sums[0], sums[2]} * factor);
+      }
+    }
+
+    const MatmulArguments& arguments_;
+    Shared& shared_;
+    int warp_;
+    int lane_;
+    Ring ring_;
+    WeightSource source_;
+    RingCursor<Plan::kStages> cursor_;
+    float token_factors_[divide_up(Plan::kTokens, kWarpSize)];
+    float sums_[Plan::kSlabs * kSlabSums];
+  };
+
+  QJ_DEVICE static void run(const MatmulArguments& arguments) {
+    auto& shared = shared_as<Shared, Plan::kSharedBytes>();
+    allow_next_kernel();
+    if (thread_index() < Plan::kStages) {
+      barrier_init(shared.full[thread_index()], 1);
+      barrier_init(shared.free[thread_index()], kWarps);
+      publish_barriers();
+    }
+    shared.codebook.load(Plan::kThreads);
+    sync_block();
+
+    const int warp = warp_index();
+    if (warp >= kWarps) {
+      if constexpr (Plan::kConsumerRegisters > 0) shrink_registers<Plan::kProducerRegisters>();
+      if (thread_index() == kWarps * kWarpSize) produce(arguments, shared);
+    } else {
+      if constexpr (Plan::kConsumerRegisters > 0) grow_registers<Plan::kConsumerRegisters>();
+      Consumer(arguments, shared, warp).run();
+    }
+  }
+};
+
+}  // namespace qj::gpu
