@@ -46,9 +46,22 @@ qj_add_test_program(runtime qj_runtime qj_codegen qj_cache qj_platform)
 qj_add_test_program(tools qj_tools quantjit::quantjit)
 qj_add_test_program(operations quantjit::quantjit)
 
+# The operations run on each kind of device. Their harness does the arithmetic, and includes no Catch2.
+file(GLOB harness CONFIGURE_DEPENDS operations/harness/*.cpp)
+set_source_files_properties(${harness} PROPERTIES COMPILE_OPTIONS -O2)
+set_tests_properties(operations PROPERTIES ENVIRONMENT QUANTJIT_TEST_DEVICE=cpu)
+qj_add_test(operations-gpu SKIPPABLE ENVIRONMENT QUANTJIT_TEST_DEVICE=cuda:0 COMMAND $<TARGET_FILE:test_operations>)
+if(QJ_EMULATION_ENVIRONMENT)
+  qj_add_test(operations-emulated
+    ENVIRONMENT ${QJ_EMULATION_ENVIRONMENT} QUANTJIT_TEST_DEVICE=cuda:0 QUANTJIT_TEST_EMULATED=1
+    COMMAND $<TARGET_FILE:test_operations>)
+  set_tests_properties(operations-emulated PROPERTIES COST 100)  # the longest, so it starts first
+endif()
+
 file(GLOB_RECURSE scripts CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} test_*.py)
 foreach(script IN LISTS scripts)
   qj_add_test(${script}
     ENVIRONMENT QUANTJIT_BIN=${CMAKE_RUNTIME_OUTPUT_DIRECTORY}/quantjit QUANTJIT_TEST_PYTHON=${QUANTJIT_TEST_PYTHON}
+                QUANTJIT_TEST_LIBRARY=$<TARGET_FILE:quantjit>
     COMMAND ${QUANTJIT_TEST_PYTHON} -B -m pytest -q -rs -p no:cacheprovider ${CMAKE_CURRENT_SOURCE_DIR}/${script})
 endforeach()

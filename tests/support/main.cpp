@@ -18,8 +18,6 @@ using Listener = Catch::TestEventListenerBase;
 
 namespace {
 
-constexpr int kSkippedStatus = 4;  // the SKIP_RETURN_CODE in tests/CMakeLists.txt
-
 bool skipped = false;
 bool checked = false;
 
@@ -39,8 +37,8 @@ void qj::test::note_skip(const std::string& reason) {
 
 int main(int argc, char** argv) {
   // A program run by hand obeys the settings that it is given, but the default cache is never the user's.
-  const qj::test::ScratchFolder cache;
+  static const qj::test::ScratchFolder cache;
   setenv("XDG_CACHE_HOME", cache.path().c_str(), 1);
   const int failures = std::min(Catch::Session().run(argc, argv), 1);
-  return failures == 0 && skipped && !checked ? kSkippedStatus : failures;
+  return failures == 0 && skipped && !checked ? qj::test::kSkippedStatus : failures;
 }

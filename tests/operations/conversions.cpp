@@ -1,0 +1,143 @@
+// Pack, unpack and dequantize, which are exact on any bits.
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <bit>
+#include <numeric>
+#include <vector>
+
+#include "operations/expect.hpp"
+#include "operations/harness/selection.hpp"
+
+namespace qj::test {
+namespace {
+
+/// Shapes with partial tiles in both directions, and one that is smaller than a tile.
+Problem shaped(Problem problem, std::size_t shape) {
+  const std::int64_t block = quantjit::format_by_id(problem.format).block_weights;
+  problem.k = (std::array{703, 1, 2111}.at(shape % 3) + block - 1) / block * block;
+  problem.n = std::array{33, 1, 272}.at(shape % 3);
+  return problem;
+}
+
+/// Empty if each of `rows` has the reference's bits, or zeros if there is no such row. Any NaN equals any other.
+std::string faults_of(const Matrix& y, const Weights& weights, const std::vector<std::int32_t>& rows) {
+  const Problem& problem = weights.prepared().problem;
+  const Matrix::Contents contents = y.read();
+  const float* got = contents.values.data();
+  for (std::size_t i = 0; i < rows.size(); ++i) {
+    const bool exists = rows[i] >= 0 && rows[i] < problem.n;
+    for (std::int64_t k = 0; k < problem.k; ++k, ++got) {
+      const float wanted = exists ? rounded(problem.output, weights.row(rows[i])[k]) : 0;
+      if (std::bit_cast<std::uint32_t>(*got) == std::bit_cast<std::uint32_t>(wanted)) continue;
+      if (std::isnan(*got) && std::isnan(wanted)) continue;
+      return fmt::format("y[{}, {}], of row {}, is {} ({:a}), not {} ({:a})", i, k, rows[i], *got, *got, wanted,
+                         wanted);
+    }
+  }
+  return contents.stray_write;
+}
+
+void expect_all_rows(const Weights& weights, Spacing spacing) {
+  const Problem& problem = weights.prepared().problem;
+  INFO("all rows, " << weights.name() << ", y " << name_of(spacing));
+  const Matrix y(problem.output, problem.n, problem.k, spacing);
+  weights.prepared().kernel.dequantize({.weights = weights.memory().data(), .y = y.data(), .y_stride = y.stride()});
+  std::vector<std::int32_t> rows(problem.n);
+  std::iota(rows.begin(), rows.end(), 0);
+  expect_none(faults_of(y, weights, rows));
+}
+
+void expect_chosen_rows(const Weights& weights, Spacing spacing) {
+  const Problem& problem = weights.prepared().problem;
+  INFO("chosen rows, " << weights.name() << ", y " << name_of(spacing));
+  const auto n = static_cast<std::int32_t>(problem.n);
+  const std::vector<std::int32_t> rows{n - 1, 0, n / 2, n / 2, -1, n, 8, INT32_MAX, INT32_MIN, n + 15, n / 3};
+  const Memory indices(std::as_bytes(std::span(rows)));
+  const Matrix y(problem.output, std::ssize(rows), problem.k, spacing);
+  quantjit::DequantizeArgs args{.weights = weights.memory().data(),
+                                .y = y.data(),
+                                .y_stride = y.stride(),
+                                .rows = reinterpret_cast<const std::int32_t*>(indices.data()),
+                                .row_count = 0};
+  weights.prepared().kernel.dequantize(args);
+  CHECK((y.memory().read() == Bytes(y.memory().size(), kPoison)));
+  args.row_count = std::ssize(rows);
+  weights.prepared().kernel.dequantize(args);
+  expect_none(faults_of(y, weights, rows));
+}
+
+void expect_round_trips(const std::vector<Problem>& problems) {
+  for (const Prepared& prepared : prepare(problems)) {
+    const Problem& problem = prepared.problem;
+    INFO(describe(problem));
+    const Weights weights(prepared, arbitrary_rows(problem));
+    const Bytes original = weights.unpacked().read();
+    const Memory restored(original.size(), kPoison);
+    prepared.kernel.unpack(weights.memory().data(), restored.data());
+    const Bytes bytes = restored.read();
+    const auto first_difference = std::ranges::mismatch(bytes, original).in1 - bytes.begin();
+    CHECK(first_difference == std::ssize(original));
+
+    // A GPU pads to tiles of 16 rows by at most 256 weights, and adds an exponent to each row. The CPU adds nothing.
+    const std::int64_t rows = (problem.n + 15) / 16 * 16;
+    const std::size_t padded = quantjit::weight_bytes(problem.format, (problem.k + 255) / 256 * 256 * rows) + 4 * rows;
+    CHECK(weights.memory().size() >= original.size());
+    CHECK(weights.memory().size() <= (on_gpu() ? padded : original.size()));
+  }
+}
+
+void expect_dequantized(const std::vector<Problem>& problems) {
+  std::size_t turn = 0;
+  for (const Prepared& prepared : prepare(problems)) {
+    INFO(describe(prepared.problem));
+    for (const Rows& rows : {sample_rows(prepared.problem, Scales::ragged), arbitrary_rows(prepared.problem)}) {
+      const Weights weights(prepared, rows);
+      expect_all_rows(weights, kSpacings.at(turn++ % kSpacings.size()));
+      expect_chosen_rows(weights, kSpacings.at(turn++ % kSpacings.size()));
+    }
+    ++turn;
+  }
+}
+
+TEST_CASE("A first pack, unpack and dequantize", "[conversions][smoke][sanitizer]") {
+  const qj_format format = format_id("Q5_0");
+  expect_round_trips({shaped({.operation = QJ_UNPACK, .format = format, .layout = QJ_PACKED}, 0)});
+  expect_dequantized({shaped({.operation = QJ_DEQUANTIZE, .format = format, .layout = QJ_PACKED}, 0),
+                      shaped({.operation = QJ_DEQUANTIZE, .format = format, .layout = QJ_UNPACKED}, 0)});
+}
+
+TEST_CASE("Unpacking restores any bits, from a copy that is barely larger", "[conversions]") {
+  std::vector<Problem> problems;
+  for (const qj_format_info& format : quantjit::formats())
+    for (int shape = 0; shape < by_effort(1, 3, 3); ++shape)
+      problems.push_back(shaped({.operation = QJ_UNPACK, .format = format.id, .layout = QJ_PACKED}, shape));
+  expect_round_trips(problems);
+}
+
+TEST_CASE("Dequantizing equals the reference bit for bit", "[conversions]") {
+  const std::vector<qj_format_info> formats = quantjit::formats();
+  // In emulation the types only take turns.
+  const std::vector<int> levels{static_cast<int>(formats.size()), 2, by_effort(1, 3, 3), by_effort(1, 3, 3)};
+  std::vector<Problem> problems;
+  for (const Choice& choice : is_full() ? every_choice(levels) : pairwise(levels)) {
+    const Problem problem{.operation = QJ_DEQUANTIZE,
+                          .format = formats[choice[0]].id,
+                          .layout = kLayouts.at(choice[1]),
+                          .output = kTypes.at(levels[2] == 1 ? problems.size() % 3 : choice[2])};
+    problems.push_back(shaped(problem, choice[3]));
+  }
+  expect_dequantized(problems);
+}
+
+TEST_CASE("Rows beyond 32-bit offsets are dequantized", "[conversions][large]") {
+  if (is_emulated() || (!on_gpu() && !is_full())) QJ_SKIP("takes 13 GB, so it runs on a GPU or in a full run");
+  for (const Prepared& prepared : prepare({{QJ_DEQUANTIZE, format_id("F16"), 12288, 256000, QJ_PACKED},
+                                           {QJ_DEQUANTIZE, format_id("F16"), 12288, 256000, QJ_UNPACKED}})) {
+    INFO(describe(prepared.problem));
+    expect_chosen_rows(Weights(prepared), Spacing::dense);
+  }
+}
+
+}  // namespace
+}  // namespace qj::test

@@ -1,0 +1,237 @@
+#include "operations/harness/trial.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <functional>
+#include <numeric>
+#include <span>
+
+namespace qj::test {
+namespace {
+
+constexpr std::int64_t kPeriod = 61;
+// From this many distinct outputs on, chance moves an NMSE by well under a factor of two.
+constexpr std::int64_t kFairSample = 48;
+// One output may err by this many deviations of the noise that the limit allows.
+constexpr double kDeviations = 6;
+
+double dot(std::span<const float> a, std::span<const float> b) {
+  return std::transform_reduce(a.begin(), a.end(), b.begin(), 0.0, std::plus{}, std::multiplies<double>{});
+}
+
+double rms(std::span<const float> values) {
+  return std::sqrt(dot(values, values) / static_cast<double>(values.size()));
+}
+
+/// How far `got` is from `wanted`, beyond one rounding to the type and the f32 rounding of a sum of `terms` in size.
+double excess_error(qj_type type, double got, double wanted, double terms) {
+  if (std::isnan(got)) return INFINITY;
+  double rounding = type == QJ_BF16 ? 0x1p-8 * std::abs(wanted) : 0;
+  if (type == QJ_F16) {
+    constexpr double kOverflow = 65520;  // and all beyond it round to infinity
+    got = std::clamp(got, -kOverflow, kOverflow);
+    wanted = std::clamp(wanted, -kOverflow, kOverflow);
+    rounding = std::max(0x1p-11 * std::abs(wanted), 0x1p-25);
+  }
+  return std::max(0.0, std::abs(got - wanted) - rounding - 0x1p-22 * terms);
+}
+
+/// Squared errors and products, each in units of its own output's size, so that small rows and tokens count in full.
+struct Tally {
+  double error = 0;
+  double signal = 0;
+  std::int64_t count = 0;
+
+  void add(double one_error, double one_signal) { error += one_error, signal += one_signal, ++count; }
+  /// Among few outputs the products may all be small by chance. Their expected square is 1.
+  [[nodiscard]] double nmse() const {
+    return count == 0 ? 0 : error / (count < 1024 ? std::max(signal, static_cast<double>(count)) : signal);
+  }
+};
+
+/// "0-15 32 40-47"
+std::string ranges(const std::vector<bool>& marked) {
+  std::string text;
+  for (std::size_t i = 0; i < marked.size(); ++i) {
+    if (!marked[i]) continue;
+    if (text.size() > 80) return text + " ...";
+    const std::size_t first = i;
+    while (i + 1 < marked.size() && marked[i + 1]) ++i;
+    text += first == i ? fmt::format(" {}", i) : fmt::format(" {}-{}", first, i);
+  }
+  return text;
+}
+
+/// The outputs that are wrong on their own.
+class WrongOutputs {
+ public:
+  WrongOutputs(std::int64_t tokens, std::int64_t rows) : tokens_(tokens), rows_(rows) {}
+
+  void add(std::int64_t token, std::int64_t row, double got, double wanted, double badness) {
+    tokens_[token] = rows_[row] = true;
+    nans_ += std::isnan(got) ? 1 : 0;
+    const bool is_worst = badness > worst_badness_;
+    if (count_ >= 3 && !is_worst) return void(++count_);
+    const std::string line = fmt::format("y[{}, {}] = {:.7g}, not {:.7g}\n", token, row, got, wanted);
+    if (count_++ < 3) first_ += "  first: " + line;
+    if (is_worst) worst_ = "  worst: " + line, worst_badness_ = badness;
+  }
+
+  [[nodiscard]] std::string report() const {
+    if (count_ == 0) return {};
+    return fmt::format("{} of {} outputs are wrong; {} are NaN or unwritten\n  tokens{}\n  rows{}\n{}{}", count_,
+                       tokens_.size() * rows_.size(), nans_, ranges(tokens_), ranges(rows_), first_, worst_);
+  }
+
+ private:
+  std::vector<bool> tokens_, rows_;
+  std::int64_t count_ = 0, nans_ = 0;
+  double worst_badness_ = 0;
+  std::string first_, worst_;
+};
+
+std::string judge(const char* what, const std::vector<Tally>& tallies, double limit) {
+  const auto nmse = [](const Tally& tally) { return tally.count < kFairSample ? 0 : tally.nmse(); };
+  const auto worst = std::ranges::max_element(tallies, {}, nmse);
+  if (worst == tallies.end() || nmse(*worst) <= limit) return {};
+  const std::string which = tallies.size() == 1 ? "" : fmt::format(" {}", worst - tallies.begin());
+  return fmt::format("the NMSE of {}{} is {:.3g}, over {:g}\n", what, which, nmse(*worst), limit);
+}
+
+}  // namespace
+
+Activations sample_activations(const Problem& problem, std::int64_t tokens, std::uint64_t seed) {
+  Random random(base_seed() << 32 ^ seed << 24 ^ tokens);
+  Activations x;
+  for (std::int64_t token = 0; token < std::clamp<std::int64_t>(tokens, 1, kPeriod); ++token) {
+    // Smaller for f16 outputs, so that few overflow under the largest scales.
+    const auto binade = static_cast<int>(random.between(-4, 4)) - (problem.output == QJ_F16 ? 4 : 0);
+    const float size = token == 6 ? 0 : std::ldexp(1.0F, binade);
+    for (std::int64_t k = 0; k < problem.k; ++k) x.push_back(size * random.bell());
+  }
+  return x;
+}
+
+double error_limit(const Problem& problem) {
+  if (!on_gpu() && quantjit::format_by_id(problem.format).block_weights > 1) return 1.5e-4;  // int8 activations
+  return problem.format == format_id("BF16") ? 1e-5 : 2e-6;
+}
+
+Trial::Trial(const Weights& weights, const Launch& launch)
+    : Trial(weights, launch, sample_activations(weights.prepared().problem, launch.tokens)) {}
+
+Trial::Trial(const Weights& weights, const Launch& launch, const Activations& x)
+    : weights_(weights),
+      launch_(launch),
+      x_(problem().input, launch.tokens, problem().k, launch.x),
+      y_(problem().output, launch.tokens, problem().n, launch.y),
+      bias_(QJ_F32, 1, problem().n, launch.y),
+      rows_(weights.period()),
+      biases_(rows_) {
+  const std::size_t workspace_bytes = weights.prepared().kernel.workspace_bytes(launch.tokens);
+  // As floats the two kinds of garbage are NaN and huge; as counters, negative and huge.
+  workspace_ = Memory((workspace_bytes + QJ_ALIGNMENT - 1) / QJ_ALIGNMENT * QJ_ALIGNMENT,
+                      launch.tokens % 2 == 1 ? kPoison : std::byte{0x7B});
+  if (launch.bias) {
+    Random random(base_seed());
+    for (std::int64_t row = 0; row < rows_; ++row) {
+      const double size = rms(weights.row(row));
+      biases_[row] = static_cast<float>((size > 0 ? size : 1) * random.bell());
+    }
+    bias_.write([&](std::int64_t, std::int64_t row) { return biases_[row % rows_]; }, 1);
+  }
+  args_ = {.weights = weights.memory().data(),
+           .x = x_.data(),
+           .y = y_.data(),
+           .tokens = launch.tokens,
+           .x_stride = x_.stride(),
+           .y_stride = y_.stride(),
+           .bias = launch.bias ? reinterpret_cast<const float*>(bias_.data()) : nullptr,
+           .beta = launch.accumulate ? 1.0F : 0.0F,
+           .flags = launch.constant_weights ? std::uint32_t{QJ_CONSTANT_WEIGHTS} : 0,
+           .workspace = workspace_.data(),
+           .workspace_bytes = workspace_bytes,
+           .max_blocks = launch.max_blocks};
+  reset(x);
+}
+
+void Trial::reset(const Activations& x) {
+  const std::int64_t k = problem().k;
+  period_ = std::ssize(x) / k;
+  Activations given = x;
+  for (float& value : given) value = rounded(problem().input, value);
+  x_.write([&](std::int64_t token, std::int64_t i) { return given[token * k + i]; }, period_);
+
+  std::vector<double> row_sizes(rows_);
+  for (std::int64_t row = 0; row < rows_; ++row) row_sizes[row] = rms(weights_.row(row));
+  products_.clear(), sizes_.clear(), old_y_.clear();
+  Random random(base_seed() + 1);
+  for (std::int64_t token = 0; token < period_; ++token) {
+    const auto values = std::span<const float>(given).subspan(token * k, k);
+    const double norm = std::sqrt(dot(values, values));
+    for (std::int64_t row = 0; row < rows_; ++row) {
+      const double size = norm * row_sizes[row];
+      const double old = std::clamp((size > 0 ? size : 1) * random.bell(), -6e4, 6e4);
+      products_.push_back(dot(values, weights_.row(row)));
+      sizes_.push_back(size);
+      old_y_.push_back(launch_.accumulate ? rounded(problem().output, static_cast<float>(old)) : 0);
+    }
+  }
+  if (launch_.accumulate)
+    y_.write([&](std::int64_t token, std::int64_t row) { return old_y_[cell(token, row)]; }, period_);
+  else
+    y_.memory().fill(kPoison);
+}
+
+std::string Trial::describe() const {
+  Problem planned = problem();
+  planned.plan = weights_.prepared().kernel.plan(std::max<std::int64_t>(launch_.tokens, 1));
+  return fmt::format("{}\n{} tokens, {}, x {}, y {}, bias {}, beta {}, flags {}, max_blocks {}",
+                     test::describe(planned), launch_.tokens, weights_.name(), name_of(launch_.x), name_of(launch_.y),
+                     launch_.bias, args_.beta, args_.flags, args_.max_blocks);
+}
+
+std::string Trial::faults() const {
+  const std::int64_t n = problem().n;
+  const double limit = error_limit(problem());
+  const Matrix::Contents y = y_.read();
+  WrongOutputs wrong(launch_.tokens, n);
+  std::vector<Tally> all(1);
+  std::vector<Tally> by_token(launch_.tokens);
+  std::vector<Tally> by_row(n);
+  for (std::int64_t token = 0; token < launch_.tokens; ++token) {
+    for (std::int64_t row = 0; row < n; ++row) {
+      const std::size_t at = cell(token, row);
+      const double size = sizes_[at];
+      if (!std::isfinite(size)) continue;
+      const double bias = biases_[row % rows_];
+      const double got = y.values[token * n + row];
+      const double wanted = products_[at] + bias + old_y_[at];
+      const double error = excess_error(problem().output, got, wanted, std::abs(bias) + std::abs(old_y_[at]));
+      const double allowed = kDeviations * std::sqrt(limit) * std::max(size, std::abs(products_[at]));
+      if (error > allowed) wrong.add(token, row, got, wanted, error / allowed);
+      if (size == 0) continue;
+      const double noise = error * error / (size * size);
+      const double signal = products_[at] * products_[at] / (size * size);
+      by_token[token].add(noise, signal);
+      // Repeats of a token err alike, and would make a small sample look fair.
+      if (token < period_) by_row[row].add(noise, signal), all[0].add(noise, signal);
+    }
+  }
+  std::string text = y.stray_write + wrong.report() + judge("the output", all, limit);
+  return text.empty() ? judge("token", by_token, limit) + judge("row", by_row, limit) : text;
+}
+
+double Trial::nmse(const std::vector<float>& y) const {
+  double error = 0;
+  double signal = 0;
+  for (std::int64_t i = 0; i < std::ssize(y); ++i) {
+    const double wanted = product(i / problem().n, i % problem().n);
+    error += (y[i] - wanted) * (y[i] - wanted);
+    signal += wanted * wanted;
+  }
+  return error / signal;
+}
+
+}  // namespace qj::test

@@ -1,0 +1,214 @@
+// Matmul against float64, over formats, types, shapes, plans, token counts and launch arguments.
+#include <algorithm>
+#include <array>
+#include <vector>
+
+#include "operations/expect.hpp"
+#include "operations/harness/selection.hpp"
+
+namespace qj::test {
+namespace {
+
+using Counts = std::vector<std::int64_t>;
+
+struct Shape {
+  std::int64_t k, n;
+};
+
+/// All met in real files. K is rounded up to whole blocks; 1440 makes Q8_0 rows of 1530 bytes.
+constexpr std::array<Shape, 6> kAwkwardShapes{{{1, 33}, {576, 1}, {704, 48}, {2112, 131}, {1440, 300}, {4303, 70}}};
+
+Problem matmul(qj_format format, Shape shape, qj_layout layout, qj_type input = QJ_F32, qj_type output = QJ_F32) {
+  const std::int64_t block = quantjit::format_by_id(format).block_weights;
+  return {QJ_MATMUL, format, (shape.k + block - 1) / block * block, shape.n, layout, input, output};
+}
+
+/// Each side of every tile edge.
+Counts edge_counts() {
+  Counts counts{1, 2, 3, 4, 5, 6};
+  for (const int edge : {8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512})
+    counts.insert(counts.end(), {edge - 1, edge, edge + 1});
+  return counts;
+}
+
+/// `count` edges, one from each stretch of the list, so that small and large ones always appear.
+Counts some_edge_counts(std::int64_t count, Random& random) {
+  const Counts all = edge_counts();
+  count = std::min(count, std::ssize(all));
+  Counts counts;
+  for (std::int64_t i = 0; i < count; ++i)
+    counts.push_back(all[random.between(i * std::ssize(all) / count, (i + 1) * std::ssize(all) / count - 1)]);
+  return counts;
+}
+
+/// Walks through a pairwise selection of launch arguments and weight scales, going on from problem to problem.
+class Sweep {
+ public:
+  /// Stops at a problem's first failure: the rest would repeat it.
+  void run(const Prepared& prepared, const Counts& counts) {
+    const Problem& problem = prepared.problem;
+    INFO(describe(problem));
+    std::vector<Weights> weights;
+    weights.emplace_back(prepared);
+    for (int i = 0; i < by_effort(2, 2, 5); ++i)
+      weights.emplace_back(prepared, sample_rows(problem, kScales.at(1 + next_scales_++ % (kScales.size() - 1))));
+    // The plainest launch goes first, since it is the easiest to debug.
+    if (!expect_right(Trial(weights[0], {.tokens = counts[0]}))) return;
+    for (std::size_t turn = next_scales_; const std::int64_t tokens : counts) {
+      const Choice& choice = choices_[next_++ % choices_.size()];
+      const Launch launch{.tokens = std::min(tokens, most_tokens(problem)),
+                          .x = kSpacings.at(choice[0]),
+                          .y = kSpacings.at(choice[1]),
+                          .bias = choice[2] == 1,
+                          .accumulate = choice[3] == 1,
+                          .constant_weights = choice[4] == 1,
+                          .max_blocks = std::array{0, 0, 1, 5}.at(choice[5])};
+      if (!expect_right(Trial(weights[turn++ % weights.size()], launch))) return;
+    }
+  }
+
+ private:
+  static std::int64_t most_tokens(const Problem& problem) {
+    constexpr std::int64_t kEmulatedProducts = 40'000'000;  // a small part of a second
+    return is_emulated() ? kEmulatedProducts / (problem.k * problem.n) | 1 : INT64_MAX;
+  }
+
+  std::vector<Choice> choices_ = pairwise({4, 4, 2, 2, 2, 4});
+  std::size_t next_ = 0;
+  std::size_t next_scales_ = 0;
+};
+
+void sweep_some_edges(const std::vector<Problem>& problems, std::int64_t counts_each) {
+  Random random(base_seed());
+  Sweep sweep;
+  for (const Prepared& prepared : prepare(problems)) sweep.run(prepared, some_edge_counts(counts_each, random));
+}
+
+/// Where there are fewer families than `family`, they repeat.
+Problem with_some_plan(Problem problem, std::size_t family, Random& random) {
+  const auto families = plans_by_family(problem);
+  REQUIRE(!families.empty());
+  problem.plan = random.among(families[family % families.size()]);
+  return problem;
+}
+
+/// ggml rounds activations to int8 with one scale per block: 256 on the CPU for formats of that block size, else 32.
+Activations as_ggml_quantizes(Activations x, const Problem& problem) {
+  const std::int64_t block = on_gpu() ? 32 : quantjit::format_by_id(problem.format).block_weights;
+  for (auto first = x.begin(); first != x.end(); first += block) {
+    const std::span values(first, block);
+    const float step = std::abs(std::ranges::max(values, {}, [](float value) { return std::abs(value); })) / 127;
+    const float stored = block == 32 ? rounded(QJ_F16, step) : step;
+    for (float& value : values) value = step == 0 ? 0 : std::round(value / step) * stored;
+  }
+  return x;
+}
+
+TEST_CASE("A first matmul on every path", "[matmul][smoke][sanitizer]") {
+  Sweep sweep;
+  for (const Prepared& prepared : prepare(on_every_path({format_id("Q4_K")}, 1024, 150)))
+    sweep.run(prepared, {1, 3, 8, 17, 70});
+}
+
+TEST_CASE("Edge tiles stay inside their buffers", "[matmul][sanitizer]") {
+  std::vector<Problem> problems = on_every_path(matmul(format_id("Q5_0"), {704, 33}, QJ_PACKED, QJ_F16, QJ_BF16), 64);
+  std::ranges::copy(on_every_path(matmul(format_id("F16"), {331, 70}, QJ_PACKED, QJ_BF16, QJ_F16), 4),
+                    std::back_inserter(problems));
+  sweep_some_edges(problems, 4);
+}
+
+TEST_CASE("Every format, layout, family, type and awkward shape", "[matmul][formats]") {
+  const std::vector<qj_format_info> formats = quantjit::formats();
+  const auto families = plans_by_family(matmul(format_id("Q4_K"), {4096, 4096}, QJ_PACKED)).size();
+  // Each layout and family is a body of code of its own, so the two make one factor. In emulation the shapes only take
+  // turns, which halves the kernels.
+  const std::vector<int> levels{static_cast<int>(formats.size()), static_cast<int>(2 * families), 3, 3,
+                                by_effort<int>(1, kAwkwardShapes.size(), kAwkwardShapes.size())};
+  Random random(base_seed());
+  std::vector<Problem> problems;
+  for (const Choice& choice : is_full() ? every_choice(levels) : pairwise(levels)) {
+    const Shape shape = kAwkwardShapes.at(levels[4] == 1 ? problems.size() % kAwkwardShapes.size() : choice[4]);
+    const Problem problem =
+        matmul(formats[choice[0]].id, shape, kLayouts.at(choice[1] % 2), kTypes.at(choice[2]), kTypes.at(choice[3]));
+    problems.push_back(with_some_plan(problem, choice[1] / 2, random));
+  }
+  sweep_some_edges(problems, by_effort(5, 8, 8));
+}
+
+TEST_CASE("A spread of each family's plans", "[matmul][plans]") {
+  std::vector<Problem> problems;
+  for (const qj_format format : is_full() ? some_formats() : std::vector{format_id("Q4_K")}) {
+    // Few tiles make a kernel split K between blocks; many make each block take several.
+    for (const Shape shape : {Shape{2304, 100}, Shape{512, is_emulated() ? 530 : 20001}}) {
+      Problem problem = matmul(format, shape, QJ_PACKED);
+      for (const std::vector<std::string>& plans : plans_by_family(problem)) {
+        const std::size_t count = std::min(plans.size(), by_effort<std::size_t>(3, 10, plans.size()));
+        for (std::size_t i = 0; i < count; ++i)
+          problems.emplace_back(problem).plan = plans[i * (plans.size() - 1) / std::max<std::size_t>(count - 1, 1)];
+      }
+    }
+  }
+  sweep_some_edges(problems, by_effort(5, 5, 14));
+}
+
+TEST_CASE("The planner's own choice at every tile edge", "[matmul][edges]") {
+  std::vector<Problem> problems;
+  for (const qj_format format : is_full() ? some_formats() : std::vector{format_id("Q4_K")})
+    for (const qj_layout layout : kLayouts) problems.push_back(matmul(format, {512, 150}, layout));
+  sweep_some_edges(problems, std::ssize(edge_counts()));
+}
+
+TEST_CASE("The shapes of real models", "[matmul][models]") {
+  if (is_emulated()) QJ_SKIP("too large to emulate");
+  Sweep sweep;
+  for (const Prepared& prepared : prepare({matmul(format_id("Q4_K"), {4096, 12288}, QJ_PACKED),
+                                           matmul(format_id("Q6_K"), {12288, 4096}, QJ_PACKED, QJ_F16, QJ_F16),
+                                           matmul(format_id("IQ4_XS"), {4096, 1024}, QJ_PACKED),
+                                           matmul(format_id("Q8_0"), {576, 49155}, QJ_UNPACKED)}))
+    sweep.run(prepared,
+              on_gpu() ? Counts{1, 2, 4, 8, 33, 128, 520, prepared.problem.n > 4096 ? 300 : 2048} : Counts{1, 4, 19});
+}
+
+TEST_CASE("Random problems", "[matmul][random]") {
+  Random random(base_seed());
+  std::vector<Problem> problems;
+  for (int i = 0; i < by_effort(4, 16, 200); ++i) {
+    const qj_format format = random.among(quantjit::formats()).id;
+    const Shape shape{random.between(1, 3000), random.between(1, 400)};
+    const std::array types{random.among(kTypes), random.among(kTypes)};
+    problems.push_back(with_some_plan(matmul(format, shape, random.among(kLayouts), types[0], types[1]), i, random));
+  }
+  Sweep sweep;
+  for (const Prepared& prepared : prepare(problems))
+    sweep.run(prepared, {random.between(1, 8), random.between(9, 64), random.between(65, 700)});
+}
+
+TEST_CASE("Outlier channels cost no more accuracy than in ggml", "[matmul][outliers]") {
+  for (const Prepared& prepared : prepare(on_every_path(some_formats(), 4096, 150))) {
+    const Problem& problem = prepared.problem;
+    const Weights weights(prepared);
+    const Launch launch{.tokens = 20};
+    Random random(base_seed());
+    Activations x(launch.tokens * problem.k);
+    for (float& value : x) value = random.bell();
+    for (std::int64_t outlier = 0; outlier < problem.k / 100; ++outlier)
+      for (std::int64_t at = outlier * 100 + random.between(0, 99); at < std::ssize(x); at += problem.k) x[at] *= 100;
+
+    const Trial trial(weights, launch, x);
+    INFO(trial.describe());
+    trial.launch();
+    const double error = trial.nmse(trial.y().read().values);
+    if (quantjit::format_by_id(problem.format).block_weights == 1) {
+      CHECK(error <= error_limit(problem));
+      continue;
+    }
+    const Trial ggml(weights, launch, as_ggml_quantizes(x, problem));
+    std::vector<float> ggml_y(launch.tokens * problem.n);
+    for (std::int64_t i = 0; i < std::ssize(ggml_y); ++i)
+      ggml_y[i] = static_cast<float>(ggml.product(i / problem.n, i % problem.n));
+    CHECK(error <= 1.2 * trial.nmse(ggml_y));
+  }
+}
+
+}  // namespace
+}  // namespace qj::test
