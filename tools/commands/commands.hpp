@@ -1,0 +1,79 @@
+// The subcommands. Each prints its results to stdout and all else to stderr, and throws when it fails.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "tools/session.hpp"
+#include "tools/workload/selection.hpp"
+
+namespace qj::tools {
+
+struct BenchOptions {
+  Selection selection;
+  DeviceOptions device;
+  bool between = false;
+  bool host_cost = false;
+  bool csv = false;
+};
+void bench(const BenchOptions& options);
+
+struct CheckOptions {
+  Selection selection;
+  DeviceOptions device;
+  bool verbose = false;
+  bool csv = false;
+};
+void check(const CheckOptions& options);
+
+struct PrewarmOptions {
+  Selection selection;
+  std::vector<std::string> targets;
+  int threads = 0;
+  bool check_only = false;
+  bool json = false;
+};
+void prewarm(const PrewarmOptions& options);
+
+struct RunOptions {
+  std::string model;
+  std::string tensor;
+  std::string input;
+  std::string output;
+  DeviceOptions device;
+  qj_layout layout = QJ_PACKED;
+};
+void run(const RunOptions& options);
+
+struct EmitOptions {
+  qj_format format = 0;
+  Shape shape;
+  qj_operation operation = QJ_MATMUL;
+  qj_layout layout = QJ_PACKED;
+  Types types;
+  std::int64_t tokens = 1;
+  std::string plan;
+  std::string target;
+  std::optional<qj_code_form> form;
+};
+void emit(const EmitOptions& options);
+
+struct InfoOptions {
+  std::string model;  // empty to describe this machine
+  bool json = false;
+};
+void info(const InfoOptions& options);
+
+struct CacheOptions {
+  qj_cache_action action = QJ_CACHE_LIST;
+  std::string archive;
+  std::int64_t keep_bytes = -1;
+  bool json = false;
+};
+void cache(const CacheOptions& options);
+
+void sample(const std::string& path);
+
+}  // namespace qj::tools

@@ -1,0 +1,24 @@
+// `quantjit emit`: prints the code of one kernel.
+#include <unistd.h>
+
+#include <cstdio>
+#include <stdexcept>
+
+#include "tools/commands/commands.hpp"
+
+namespace qj::tools {
+
+void emit(const EmitOptions& options) {
+  if (options.form == QJ_CUBIN && isatty(STDOUT_FILENO) != 0)
+    throw std::runtime_error("a cubin is binary: redirect it to a file");
+  const quantjit::Library library = open_library();
+  const std::string target = options.target.empty() ? detect_targets(library).front() : options.target;
+  const Matrix matrix{options.format, options.shape.k, options.shape.n};
+  quantjit::Problem problem = matrix.problem(options.operation, options.layout, options.types);
+  problem.plan = options.plan;
+  const qj_code_form form = options.form.value_or(target.starts_with("sm_") ? QJ_SOURCE : QJ_LLVM_IR);
+  const std::string code = library.emit(target, problem, options.tokens, form);
+  std::fwrite(code.data(), 1, code.size(), stdout);
+}
+
+}  // namespace qj::tools

@@ -1,0 +1,79 @@
+// `quantjit prewarm`: fills the cache with all that a model's matrices need, from its headers alone.
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <chrono>
+#include <stdexcept>
+
+#include "tools/commands/commands.hpp"
+#include "tools/json.hpp"
+#include "tools/text.hpp"
+
+namespace qj::tools {
+namespace {
+
+std::vector<quantjit::Problem> problems_to_warm(const std::vector<Matrix>& matrices, const Selection& selection) {
+  std::vector<qj_operation> usual{QJ_MATMUL};
+  if (std::ranges::count(or_default(selection.layouts, {QJ_PACKED}), QJ_PACKED) > 0) usual.push_back(QJ_PACK);
+  // An engine packs its embeddings only if they double as the output matrix.
+  Selection lookups = selection;
+  lookups.layouts = {QJ_PACKED, QJ_UNPACKED};
+
+  std::vector<quantjit::Problem> problems;
+  const auto add = [&](const std::vector<quantjit::Problem>& more) {
+    problems.insert(problems.end(), more.begin(), more.end());
+  };
+  for (const Matrix& matrix : matrices) {
+    for (const qj_operation operation : or_default(selection.operations, usual))
+      add(problems_of(matrix, operation, selection));
+    if (selection.operations.empty() && matrix.has_embedding()) add(problems_of(matrix, QJ_DEQUANTIZE, lookups));
+  }
+  return problems;
+}
+
+Json counts_json(const qj_prewarm_report& report) {
+  return {{"compiled", report.compiled}, {"cached", report.cached}, {"missing", report.missing}};
+}
+
+}  // namespace
+
+void prewarm(const PrewarmOptions& options) {
+  const Matrices matrices = select_matrices(options.selection);
+  report_skipped(matrices.skipped);
+  if (matrices.chosen.empty()) fmt::print(stderr, "The model has no matrix that there are kernels for\n");
+  const std::vector<quantjit::Problem> problems = problems_to_warm(matrices.chosen, options.selection);
+  const quantjit::Library library = open_library(options.threads);
+  const std::vector<std::string> targets = options.targets.empty() ? detect_targets(library) : options.targets;
+  for (const std::string& target : targets) library.prewarm(target, {}, true);  // a bad name fails before any work
+
+  qj_prewarm_report total{};
+  Json by_target = Json::object();
+  for (const std::string& target : targets) {
+    if (by_target.contains(target)) continue;
+    const auto start = std::chrono::steady_clock::now();
+    const qj_prewarm_report report = library.prewarm(target, problems, options.check_only);
+    const std::chrono::duration<double> took = std::chrono::steady_clock::now() - start;
+    total.compiled += report.compiled;
+    total.cached += report.cached;
+    total.missing += report.missing;
+    by_target[target] = counts_json(report);
+    if (options.json) continue;
+    const std::string others =
+        options.check_only ? fmt::format("{} missing", report.missing) : fmt::format("{} compiled", report.compiled);
+    fmt::print("{}: kernels for {}: {}, {} cached, in {:.2f} s\n", target,
+               count_text(matrices.chosen.size(), "matrix shape"), others, report.cached, took.count());
+  }
+
+  if (options.json) {
+    Json json = counts_json(total);
+    json["targets"] = by_target;
+    json["skipped"] = Json::array();
+    for (const Skipped& one : matrices.skipped) json["skipped"].push_back({{"name", one.name}, {"reason", one.reason}});
+    print_json(json);
+  }
+  if (total.missing > 0)
+    throw std::runtime_error(
+        fmt::format("the cache lacks {}; prewarm without --check to compile", count_text(total.missing, "kernel")));
+}
+
+}  // namespace qj::tools

@@ -1,0 +1,44 @@
+// One GGUF file: its table of tensors, read from its bytes or written as bytes.
+#pragma once
+
+#include <quantjit/quantjit.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+namespace qj::tools {
+
+/// Far above real files, whose largest headers hold some thousands of tensors and some tens of MiB of vocabulary.
+inline constexpr std::uint64_t kMaxTensors = 1 << 20;
+inline constexpr std::uint64_t kMaxHeaderBytes = 1 << 30;
+inline constexpr std::uint64_t kMaxNameBytes = 4096;
+
+struct Tensor {
+  std::string name;
+  qj_format type = 0;               // possibly one that has no kernels
+  std::vector<std::int64_t> dims;   // K first
+  std::span<const std::byte> data;  // within the file; empty if the type has no kernels
+  bool big_endian = false;
+};
+
+struct Gguf {
+  std::vector<Tensor> tensors;
+  std::uint64_t shard = 0;  // counted from 0
+  std::uint64_t shards = 1;
+  std::optional<std::uint64_t> tensors_in_all_shards;
+};
+
+/// Reads the header and touches nothing after it. Throws, naming the cause, unless the file is whole and sound.
+Gguf parse_gguf(std::span<const std::byte> file);
+
+/// A version 3 file of these tensors.
+std::string serialize_gguf(const std::string& model_name, std::span<const Tensor> tensors);
+
+/// "Q4_K", or "type 137" for an id that is unknown to ggml too.
+std::string type_name(qj_format type);
+
+}  // namespace qj::tools

@@ -1,0 +1,41 @@
+// NumPy's .npy files: arrays of floats in any of their stored forms in, float32 out.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <string>
+#include <vector>
+
+namespace qj::tools {
+
+/// A view of a file's bytes.
+class NpyArray {
+ public:
+  /// Throws, naming the cause, unless the file is whole and holds float16, float32 or float64.
+  explicit NpyArray(std::span<const std::byte> file);
+
+  [[nodiscard]] const std::vector<std::int64_t>& shape() const { return shape_; }
+  /// Fills `values` with the elements from number `first` on, counted in C order. Throws if one overflows float32.
+  void read(std::int64_t first, std::span<float> values) const;
+
+ private:
+  void parse_header(std::string_view text);
+  void parse_dtype(std::string_view descr);
+  [[nodiscard]] std::int64_t stored_index(std::int64_t index) const;
+  [[nodiscard]] float element(std::int64_t stored) const;
+
+  std::vector<std::int64_t> shape_;
+  std::size_t element_bytes_ = 0;
+  bool big_endian_ = false;
+  bool fortran_order_ = false;
+  std::span<const std::byte> data_;
+};
+
+/// All that comes before the elements of a float32 array in C order.
+std::string npy_header(std::span<const std::int64_t> shape);
+
+/// As NumPy prints it: "(3, 4)", "(3,)".
+std::string npy_shape_text(std::span<const std::int64_t> shape);
+
+}  // namespace qj::tools

@@ -1,0 +1,185 @@
+// The `quantjit` command's grammar and exit status. The work is in commands/.
+#include <CLI/CLI.hpp>
+#include <cerrno>
+#include <cstdio>
+#include <exception>
+#include <new>
+#include <string>
+#include <system_error>
+#include <vector>
+
+#include "tools/commands/commands.hpp"
+
+namespace qj::tools {
+namespace {
+
+constexpr int kFailed = 1;
+constexpr int kBadUsage = 2;
+constexpr int kMaxThreads = 1024;
+
+template <class Parse>
+auto parse_option(const std::string& name, const std::string& text, Parse parse) {
+  try {
+    return parse(text);
+  } catch (const std::invalid_argument& error) {
+    throw CLI::ValidationError(name, error.what());
+  }
+}
+
+/// An option with one value, which `parse` reads.
+template <class T, class Parse>
+CLI::Option* add_value(CLI::App& app, const std::string& name, T& value, Parse parse, const std::string& help) {
+  const auto set = [&value, name, parse](const std::string& text) { value = parse_option(name, text, parse); };
+  return app.add_option_function<std::string>(name, set, help);
+}
+
+/// An option that may repeat, and takes a list with commas. It leaves the next word alone, which may be the model.
+template <class T, class Parse>
+CLI::Option* add_list(CLI::App& app, const std::string& name, std::vector<T>& values, Parse parse,
+                      const std::string& help) {
+  const auto add = [&values, name, parse](const std::vector<std::string>& texts) {
+    for (const std::string& text : texts) values.push_back(parse_option(name, text, parse));
+  };
+  return app.add_option_function<std::vector<std::string>>(name, add, help)->delimiter(',')->allow_extra_args(false);
+}
+
+void add_threads(CLI::App& app, int& threads) {
+  app.add_option("--threads", threads, "CPU threads")->check(CLI::Range(1, kMaxThreads));
+}
+
+void add_device(CLI::App& app, DeviceOptions& device) {
+  app.add_option("--device", device.name, "cpu or cuda:N (default: the first GPU, or else the CPU)");
+  add_threads(app, device.threads);
+}
+
+void add_unpacked(CLI::App& app, qj_layout& layout) {
+  app.add_flag_callback("--unpacked", [&layout] { layout = QJ_UNPACKED; }, "Read GGUF bytes without packing them");
+}
+
+void add_matrices(CLI::App& app, Selection& selection) {
+  const auto model = app.add_option("model", selection.model, "A GGUF file, or any of its shards");
+  app.add_option("--tensor", selection.tensors, "Only the model's tensors that match, such as 'blk.0.*'; may repeat")
+      ->allow_extra_args(false)
+      ->needs(model);
+  add_list(app, "--format", selection.formats, parse_format, "Weight formats, such as Q4_K,Q8_0")->type_name("F,F");
+  add_list(app, "--shape", selection.shapes, parse_shape, "Weights per row by rows")->type_name("KxN,KxN");
+  add_list(app, "--types", selection.types, parse_types, "f32, f16, bf16, or INPUT:OUTPUT (default: f32)")
+      ->type_name("T,T");
+  add_list(app, "--operation", selection.operations, parse_operation, "matmul, pack, unpack or dequantize")
+      ->type_name("O,O");
+  add_list(app, "--layout", selection.layouts, parse_layout, "packed or unpacked weights (default: packed)")
+      ->type_name("L,L");
+  app.add_flag_callback(
+      "--unpacked", [&selection] { selection.layouts.push_back(QJ_UNPACKED); }, "The same as --layout unpacked");
+}
+
+void add_cases(CLI::App& app, Selection& selection) {
+  add_matrices(app, selection);
+  add_list(app, "--tokens", selection.tokens, parse_tokens, "Token counts")->type_name("M,M");
+  app.add_option("--plan", selection.plans, "Use this plan in place of the planner's; may repeat")
+      ->allow_extra_args(false);
+  app.add_option("--candidates", selection.candidates, "Use the planner's N best plans for each case")
+      ->check(CLI::PositiveNumber)
+      ->type_name("N");
+  app.add_flag("--families", selection.families, "Use the best plan of each kernel family for each case");
+}
+
+/// Adds a subcommand, and returns it with the options that `action` will receive.
+template <class Options>
+std::pair<CLI::App&, Options&> add_command(CLI::App& parent, const std::string& name, const std::string& help,
+                                           void (*action)(const Options&)) {
+  const auto options = std::make_shared<Options>();
+  return {*parent.add_subcommand(name, help)->callback([options, action] { action(*options); }), *options};
+}
+
+void define_prewarm(CLI::App& app) {
+  auto [command, options] = add_command(app, "prewarm", "Compile a model's kernels into the cache", prewarm);
+  add_matrices(command, options.selection);
+  command.add_option("--target", options.targets, "Such as sm_90a or cpu (default: the GPUs here, or else the CPU)")
+      ->delimiter(',')
+      ->allow_extra_args(false);
+  add_threads(command, options.threads);
+  command.add_flag("--check", options.check_only, "Compile nothing, and fail if a kernel is missing");
+  command.add_flag("--json", options.json, "Print JSON");
+}
+
+void define_run(CLI::App& app) {
+  auto [command, options] = add_command(app, "run", "Multiply activations by one tensor of a model", run);
+  command.add_option("model", options.model, "A GGUF file, or any of its shards")->required();
+  command.add_option("tensor", options.tensor, "Such as blk.0.ffn_up.weight")->required();
+  command.add_option("--input", options.input, "A .npy file of floats, of shape (..., K)")->required();
+  command.add_option("--output", options.output, "The .npy file to write: float32, of shape (..., N)")->required();
+  add_device(command, options.device);
+  add_unpacked(command, options.layout);
+}
+
+void define_emit(CLI::App& app) {
+  auto [command, options] = add_command(app, "emit", "Print the code of one kernel", emit);
+  add_value(command, "--format", options.format, parse_format, "The weight format")->required();
+  add_value(command, "--shape", options.shape, parse_shape, "Weights per row by rows")->type_name("KxN")->required();
+  add_value(command, "--tokens", options.tokens, parse_tokens, "The token count (default: 1)")->type_name("M");
+  command.add_option("--target", options.target, "Such as sm_90a or cpu (default: the first GPU, or else the CPU)");
+  add_value(command, "--as", options.form, parse_code_form, "source, ptx or cubin for a GPU; llvm-ir for a CPU");
+  add_value(command, "--input-type", options.types.input, parse_type, "f32, f16 or bf16 (default: f32)");
+  add_value(command, "--output-type", options.types.output, parse_type, "f32, f16 or bf16 (default: f32)");
+  add_value(command, "--operation", options.operation, parse_operation, "matmul, pack, unpack or dequantize");
+  command.add_option("--plan", options.plan, "Use this plan in place of the planner's");
+  add_unpacked(command, options.layout);
+}
+
+void define_bench(CLI::App& app) {
+  auto [command, options] = add_command(app, "bench", "Time kernels on weights that come cold from memory", bench);
+  add_cases(command, options.selection);
+  add_device(command, options.device);
+  command.add_flag("--between", options.between, "Also time with an unrelated kernel after each call");
+  command.add_flag("--host-cost", options.host_cost, "Also time the calling thread, beside a plain kernel launch");
+  command.add_flag("--csv", options.csv, "Print CSV");
+}
+
+void define_check(CLI::App& app) {
+  auto [command, options] = add_command(app, "check", "Compare kernels with the float64 reference", check);
+  add_cases(command, options.selection);
+  add_device(command, options.device);
+  command.add_flag("--verbose", options.verbose, "Print a row for each case");
+  command.add_flag("--csv", options.csv, "Print a row for each case, as CSV");
+}
+
+void define_sample(CLI::App& app) {
+  auto [command, path] = add_command(app, "sample", "Write a small model of made-up weights", sample);
+  command.add_option("output", path, "The GGUF file to write")->required();
+}
+
+int dispatch(int argc, char** argv) {
+  CLI::App app("Quantized matmul kernels, written at run time for this device, format and shape.", "quantjit");
+  app.set_version_flag("--version", qj_version());
+  app.require_subcommand(0, 1);
+  for (const auto define : {define_prewarm, define_run, define_emit, define_bench, define_check, define_sample})
+    define(app);
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::ParseError& error) {
+    return app.exit(error) == 0 ? 0 : kBadUsage;
+  }
+  if (app.get_subcommands().empty()) {
+    std::fputs(app.help().c_str(), stderr);
+    return kBadUsage;
+  }
+  if (std::fflush(stdout) != 0 || std::ferror(stdout) != 0)
+    throw std::system_error(errno, std::generic_category(), "cannot write the results");
+  return 0;
+}
+
+}  // namespace
+}  // namespace qj::tools
+
+int main(int argc, char** argv) {
+  try {
+    return qj::tools::dispatch(argc, argv);
+  } catch (const std::bad_alloc&) {
+    std::fputs("quantjit: out of memory\n", stderr);
+  } catch (const std::exception& error) {
+    std::fflush(stdout);
+    std::fprintf(stderr, "quantjit: %s\n", error.what());
+  }
+  return qj::tools::kFailed;
+}

@@ -1,0 +1,57 @@
+#include "tools/session.hpp"
+
+#include <fmt/format.h>
+#include <unistd.h>
+
+#include <cstdio>
+
+#include "tools/text.hpp"
+
+namespace qj::tools {
+namespace {
+
+/// A terminal gets one line that counts up, and a log gets a line for each tenth.
+void show_progress(void* /*user*/, std::size_t compiled, std::size_t to_compile) {
+  if (to_compile == 0) return;
+  const std::string line = fmt::format("Compiling kernels: {}/{}", compiled, to_compile);
+  const bool new_tenth = compiled == 0 || compiled * 10 / to_compile != (compiled - 1) * 10 / to_compile;
+  if (isatty(STDERR_FILENO) != 0)
+    std::fprintf(stderr, "%s%c", line.c_str(), compiled == to_compile ? '\n' : '\r');
+  else if (new_tenth)
+    std::fprintf(stderr, "%s\n", line.c_str());
+}
+
+}  // namespace
+
+quantjit::Library open_library(int threads) {
+  quantjit::Library::Settings settings;
+  if (threads > 0) settings.emplace_back("QUANTJIT_THREADS", std::to_string(threads));
+  qj_library_options options{};
+  options.progress = show_progress;
+  return quantjit::Library(settings, options);
+}
+
+quantjit::Device open_device(const DeviceOptions& options) {
+  return quantjit::Device(open_library(options.threads), options.name);
+}
+
+std::vector<std::string> detect_targets(const quantjit::Library& library) {
+  std::vector<std::string> targets;
+  for (int gpu = 0; gpu < library.gpu_count(); ++gpu) {
+    try {
+      targets.emplace_back(quantjit::Device(library, fmt::format("cuda:{}", gpu)).info().target);
+    } catch (const quantjit::Error& error) {
+      if (error.status() != QJ_UNSUPPORTED) throw;
+    }
+  }
+  if (targets.empty()) targets.emplace_back(quantjit::Device(library, "cpu").info().target);
+  return targets;
+}
+
+std::string device_text(const quantjit::Device& device) {
+  const qj_device_info info = device.info();
+  return fmt::format("{}, {} ({}, {})", info.name, info.model, info.target,
+                     count_text(info.processors, info.is_gpu != 0 ? "multiprocessor" : "thread"));
+}
+
+}  // namespace qj::tools
