@@ -1,0 +1,60 @@
+// Stage 0 of a matmul: writes each token's activations as the records that steps.hpp describes.
+#include "codegen/host/primitives.hpp"
+#include "codegen/host/writer.hpp"
+
+namespace qj::host {
+namespace {
+
+using enum Scalar;
+
+/// Adding it rounds a small float to an integer, which then lies in the low bits.
+constexpr float kRounder = 0x1.8p23F;
+/// The bits of 2^-119, the least power of two by which 127 can be divided.
+constexpr int kLeastPeak = 8 << 23;
+
+/// Quantizes the `run`-th kActivationRun values of a record. An infinity or NaN goes into their scale, and so into
+/// every result of the token.
+void quantize(const Steps& steps, Value values, Value record, Value run) {
+  // As integers, magnitudes keep their order, with NaN above infinity.
+  const Value peak = (values.as(i32) & 0x7FFFFFFF).reduce([](Value a, Value b) { return a.max(b); });
+  const Value bounded = peak.max(kLeastPeak).as(f32);
+  const Value scale = (peak > 0).select(bounded / 127, 0);
+  const Value inverse = values.function().constant({f32}, 127) / bounded;
+  const Value rounder = values.function().constant(values.type(), kRounder);
+  const Value codes = (values * inverse.splat(kActivationRun) + rounder).as(i32) - rounder.as(i32);
+  (record + run * kActivationRun).store(codes.to(i8));
+
+  const int groups = kActivationRun / steps.group;
+  for (int group = 0; group < groups; ++group) {
+    const Value sum = codes.slice(group * steps.group, steps.group).reduce(std::plus{}) * -1;
+    const Value entry = record + (run * groups + group) * 4;
+    (entry + Steps::scales_at()).store(scale);
+    (entry + steps.sums_at()).store(sum.to(f32));
+    (entry + steps.offsets_at()).store(sum * steps.bias);
+  }
+}
+
+}  // namespace
+
+void write_activations(Writer& kernel) {
+  const Steps& steps = kernel.steps;
+  const FloatType type = kernel.problem.input;
+  kernel.loop("token", kernel.first_token, kernel.end_token, 1, [&](Value token) {
+    kernel.each_step([&](Value step, int count) {
+      const Value input = kernel.x + (token * kernel.x_stride + step * (steps.weights * bytes_of(type)));
+      const Value record = kernel.record(step, token);
+      if (!steps.quantized) {
+        record.store(bits_to_f32(kernel.isa, type, input.load({storage_of(type), count}).pad(steps.weights)));
+        return;
+      }
+      if (count < steps.weights) record.store(kernel.constant({i32, steps.record_bytes() / 4}, 0));
+      kernel.loop("run", 0, count / kActivationRun, 1, [&](Value run) {
+        const Value values =
+            load_floats(kernel.isa, type, input + run * (kActivationRun * bytes_of(type)), kActivationRun);
+        quantize(steps, values, record, run);
+      });
+    });
+  });
+}
+
+}  // namespace qj::host

@@ -1,0 +1,83 @@
+#include "codegen/host/decoder.hpp"
+
+#include <algorithm>
+
+#include "codegen/host/primitives.hpp"
+#include "codegen/problem.hpp"
+
+namespace qj::host {
+
+using enum Scalar;
+
+Decoder::Decoder(const Format& format, const Steps& steps, const Isa& isa, Value blocks, int weights)
+    : format_(format),
+      steps_(steps),
+      isa_(isa),
+      blocks_(blocks),
+      weights_(weights),
+      fields_(format, blocks, static_cast<int>(format.bytes(weights))) {}
+
+int Decoder::parts() const { return ceil_div(weights_, part_weights()); }
+
+Value Decoder::operands(int part, int bias) const {
+  return std::visit([&](const auto& code) { return lower(code, part * part_weights(), bias); }, format_.code);
+}
+
+std::vector<int> Decoder::indices(const std::string& field, int first, int count, int stride) const {
+  const int run = format_.run(field);
+  std::vector<int> all(count);
+  for (int i = 0; i < count; ++i) all[i] = (first + i * stride) % weights_ / run;
+  return all;
+}
+
+Value Decoder::integers(const Int& node, const std::vector<int>& indices, Scalar lane) const {
+  Value value = fields_.values(node.field, indices, lane);
+  const int spare_bits = (lane == i8 ? 8 : 32) - format_.field(node.field).width();
+  if (node.is_signed && spare_bits > 0) value = (value << spare_bits).signed_shift(spare_bits);
+  if (node.times != 1) value = value * node.times;
+  return node.plus == 0 ? value : value + node.plus;
+}
+
+// Each factor is read once for each of its values, and then spread over the groups.
+Value Decoder::product(const Product& node) const {
+  const auto factor = [&](const std::string& field, const auto& read) {
+    const int run = format_.run(field);
+    const Value values = read(indices(field, 0, steps_.weights / run, run));
+    return values.shuffle(steps_.groups(), [&](int group) { return group * steps_.group / run; });
+  };
+  const Value real = factor(node.real.field, [&](const std::vector<int>& at) {
+    return bits_to_f32(isa_, node.real.type, fields_.values(node.real.field, at, storage_of(node.real.type)));
+  });
+  if (!node.integer) return real;
+  return real * factor(node.integer->field, [&](const auto& at) { return integers(*node.integer, at, i32).to(f32); });
+}
+
+Value Decoder::lower(const Int& code, int first, int bias) const {
+  Int biased = code;
+  biased.plus += bias;
+  return integers(biased, indices(code.field, first, part_weights(), 1), i8);
+}
+
+Value Decoder::lower(const Table& code, int first, int bias) const {
+  std::array<int, 16> table{};
+  std::ranges::transform(code.values, table.begin(), [&](int value) { return value + bias; });
+  return look_up(isa_, table, fields_.values(code.field, indices(code.field, first, part_weights(), 1), i8));
+}
+
+Value Decoder::lower(const Grid& code, int first, int bias) const {
+  Function& function = blocks_.function();
+  const std::vector<int> at = indices(code.field, first, part_weights() / code.entry_size, code.entry_size);
+  const Value grid = function.table({code.entries.begin(), code.entries.end()});
+  const Value magnitudes = grid.gather(code.entry_size == 4 ? i32 : i64, fields_.values(code.field, at, i32)).as(i8);
+  const Value negated = fields_.flags(code.signs, indices(code.signs, first, part_weights() / 8, 8));
+  const Value zero = function.constant(magnitudes.type(), bias);
+  return negated.select(zero - magnitudes, zero + magnitudes);
+}
+
+Value Decoder::lower(const Float& code, int first, int /*bias*/) const {
+  const int count = std::min(part_weights(), weights_ - first);
+  const Value bits = (blocks_ + format_.bytes(first)).load({storage_of(code.type), count});
+  return bits_to_f32(isa_, code.type, bits.pad(part_weights()));
+}
+
+}  // namespace qj::host

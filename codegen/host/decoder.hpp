@@ -1,0 +1,44 @@
+// Decodes one step of one row into vectors, with a lowering for each kind of code.
+#pragma once
+
+#include "codegen/host/fields.hpp"
+#include "codegen/host/isa.hpp"
+#include "codegen/host/steps.hpp"
+
+namespace qj::host {
+
+/// In a step of fewer than steps.weights, the lanes past the end repeat earlier weights, or are zero if they are
+/// floats.
+class Decoder {
+ public:
+  Decoder(const Format& format, const Steps& steps, const Isa& isa, Value blocks, int weights);
+
+  /// How many vectors of operands hold the step's weights, and how many weights go to one.
+  [[nodiscard]] int parts() const;
+  [[nodiscard]] int part_weights() const { return steps_.quantized ? isa_.vector_bytes : isa_.lanes(); }
+  /// One vector of floats, or of int8 codes with `bias` added.
+  [[nodiscard]] Value operands(int part, int bias) const;
+  /// A lane for each group.
+  [[nodiscard]] Value scales() const { return product(*format_.scale); }
+  [[nodiscard]] Value minimums() const { return product(*format_.minimum); }
+
+ private:
+  /// The field's values that govern `count` weights: `first`, and those that follow `stride` apart.
+  [[nodiscard]] std::vector<int> indices(const std::string& field, int first, int count, int stride) const;
+  [[nodiscard]] Value integers(const Int& node, const std::vector<int>& indices, Scalar lane) const;
+  [[nodiscard]] Value product(const Product& node) const;
+
+  [[nodiscard]] Value lower(const Int& code, int first, int bias) const;
+  [[nodiscard]] Value lower(const Table& code, int first, int bias) const;
+  [[nodiscard]] Value lower(const Grid& code, int first, int bias) const;
+  [[nodiscard]] Value lower(const Float& code, int first, int bias) const;
+
+  const Format& format_;
+  const Steps& steps_;
+  const Isa& isa_;
+  Value blocks_;
+  int weights_;
+  FieldReader fields_;
+};
+
+}  // namespace qj::host

@@ -1,0 +1,36 @@
+// What a CPU's vector unit can do. Code asks about a capability, never about a level's name.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string_view>
+
+namespace qj::host {
+
+inline constexpr int kCacheLine = 64;
+
+/// How bytes are multiplied and summed.
+enum class ByteProducts : std::uint8_t {
+  portable,  // by plain 16-bit arithmetic
+  pairs,     // pmaddubsw: unsigned times signed, in pairs, to 16 bits
+  quads,     // vpdpbusd: unsigned times signed, in fours, added to 32 bits
+};
+
+struct Isa {
+  std::string_view name;
+  std::string_view cpu;       // LLVM's name for the oldest such CPU
+  std::string_view features;  // LLVM's names for all that it must have, with commas between
+  int vector_bytes;
+  int registers;
+  ByteProducts products;
+  bool shuffles_bytes;  // by indices in a register
+  bool converts_f16;
+
+  /// Of 32 bits.
+  [[nodiscard]] int lanes() const { return vector_bytes / 4; }
+};
+
+/// The levels of this build's architecture, lowest first. Every CPU runs the first.
+std::span<const Isa> isa_levels();
+
+}  // namespace qj::host

@@ -1,0 +1,217 @@
+// The matmul for many tokens, which is bound by arithmetic. One step of some rows is decoded into a panel that stays in
+// the first-level cache while all the tokens pass over it. Lanes run across rows, so a scale costs one multiplication
+// for a whole vector of results, and no lanes are ever summed.
+//
+// A decoded row is a list of 32-bit words: its operands, a scale for each group, then any minimums. The panel is the
+// transpose, word[w][row].
+#include "codegen/host/primitives.hpp"
+#include "codegen/host/writer.hpp"
+
+namespace qj::host {
+namespace {
+
+using enum Scalar;
+
+constexpr int kOperandWords = kOperandBytes / 4;
+
+class PanelKernel {
+ public:
+  PanelKernel(Writer& kernel, const Plan& plan) : kernel_(kernel), plan_(plan) {}
+
+  void write() {
+    kernel_.loop("panel", kernel_.first_row, kernel_.end_row, plan_.rows, [&](Value first_row) {
+      const Value tokens = kernel_.end_token - kernel_.first_token;
+      kernel_.loop("sum", 0, tokens * word_bytes_, isa_.vector_bytes,
+                   [&](Value at) { (sums_ + at).store(kernel_.constant(floats_, 0)); });
+      const Prefetcher prefetcher(*this, first_row, tokens);
+      kernel_.loop("step", 0, steps_.count(), 1, [&](Value step) {
+        decode_panel(first_row, step);
+        kernel_.each_tile(plan_.tokens, [&](Value token, int size) {
+          if (steps_.quantized)
+            multiply_codes(step, token, size, prefetcher);
+          else
+            multiply_floats(step, token, size, prefetcher);
+        });
+      });
+      write_outputs(first_row);
+    });
+  }
+
+ private:
+  /// Fetches the next rows, which lie right behind these, evenly over the time that these take.
+  class Prefetcher {
+   public:
+    Prefetcher(const PanelKernel& panel, Value first_row, Value tokens)
+        : next_(panel.kernel_.weights + (first_row + panel.plan_.rows) * panel.kernel_.problem.row_bytes()) {
+      const int bytes_per_pass = panel.plan_.rows * panel.steps_.bytes / panel.passes();
+      const Value tiles = (tokens / panel.plan_.tokens).max(1);
+      lines_ = ceil_div(bytes_per_pass, kCacheLine * kLeastTiles);
+      pace_ = (tokens.function().constant({i64}, ceil_div(bytes_per_pass, lines_)) / tiles + 1).min(kCacheLine);
+    }
+
+    /// Once for each pass of a tile's inner loop.
+    void advance() const {
+      for (int line = 0; line < lines_; ++line) {
+        (*next_).prefetch(2);
+        next_.set(*next_ + pace_);
+      }
+    }
+
+   private:
+    static constexpr int kLeastTiles = 4;  // with fewer, only a part of the rows is fetched ahead
+
+    Variable next_;
+    int lines_;
+    Value pace_;
+  };
+
+  /// A pass of the inner loop takes one group of codes, or kFloatPass floats.
+  static constexpr int kFloatPass = 4;
+  [[nodiscard]] int passes() const { return steps_.quantized ? steps_.groups() : kOperandWords / kFloatPass; }
+
+  [[nodiscard]] Value passes_in(Value step) const {
+    const Value all = kernel_.constant({i64}, passes());
+    if (steps_.tail == 0) return all;
+    return (step < steps_.whole).select(all, ceil_div(steps_.tail, steps_.weights / passes()));
+  }
+
+  [[nodiscard]] Value vector_at(Value words, int word, int vector) const {
+    return words + (word * word_bytes_ + vector * isa_.vector_bytes);
+  }
+
+  [[nodiscard]] Value sums_of(Value token) const { return sums_ + (token - kernel_.first_token) * word_bytes_; }
+
+  /// Rows past the end repeat the last one.
+  void decode_rows(Value first_row, Value step, int weights) const {
+    kernel_.loop("row", 0, lanes_, 1, [&](Value row) {
+      const Decoder decoder = kernel_.decoder((first_row + row).min(kernel_.end_row - 1), step, weights);
+      const Value words = rows_ + row * (4 * words_);
+      for (int part = 0; part < decoder.parts(); ++part)
+        (words + part * isa_.vector_bytes).store(decoder.operands(part, steps_.bias));
+      if (!steps_.quantized) return;
+      const Value scales = decoder.scales();
+      (words + kOperandBytes).store(has_minimum_ ? concatenate({scales, decoder.minimums()}) : scales);
+    });
+  }
+
+  void decode_panel(Value first_row, Value step) const {
+    kernel_.loop("vector", 0, plan_.rows, lanes_, [&](Value row) {
+      const auto whole = [&] { decode_rows(first_row + row, step, steps_.weights); };
+      const auto tail = [&] { decode_rows(first_row + row, step, steps_.tail); };
+      if (steps_.whole > 0 && steps_.tail > 0)
+        kernel_.branch(step < steps_.whole, whole, tail);
+      else
+        steps_.whole > 0 ? whole() : tail();
+
+      kernel_.loop("word", 0, words_, lanes_, [&](Value word) {
+        const Value from = rows_ + word * 4;
+        const Value to = panel_ + (word * word_bytes_ + row * 4);
+        std::vector<Value> square(lanes_);
+        for (int i = 0; i < lanes_; ++i) square[i] = (from + i * 4 * words_).load(floats_);
+        square = transpose(square);
+        for (int i = 0; i < lanes_; ++i) vector_at(to, i, 0).store(square[i]);
+      });
+    });
+  }
+
+  /// Calls `use(t, vector, weights, activations)` for each place in the tile, with one word of each operand.
+  template <class Use>
+  void outer_product(Value words, Value x, int word, int size, Type type, Use use) const {
+    std::vector<Value> weights(vectors_);
+    for (int v = 0; v < vectors_; ++v) weights[v] = vector_at(words, word, v).load(type);
+    for (int t = 0; t < size; ++t) {
+      const Value activations = broadcast(x, t, 4 * word, type.scalar);
+      for (int v = 0; v < vectors_; ++v) use(t * vectors_ + v, weights[v], activations);
+    }
+  }
+
+  [[nodiscard]] Value broadcast(Value records, int t, int offset, Scalar scalar) const {
+    return (records + (t * steps_.record_bytes() + offset)).load({scalar}).splat(lanes_);
+  }
+
+  void multiply_codes(Value step, Value token, int size, const Prefetcher& prefetcher) const {
+    const Value records = kernel_.record(step, token);
+    const Value sums = sums_of(token);
+    const Type integers{i32, lanes_};
+    kernel_.loop("group", 0, passes_in(step), 1, [&](Value group) {
+      prefetcher.advance();
+      const Value entries = records + group * 4;
+      std::vector<DotProduct> dots;
+      for (int t = 0; t < size; ++t) {
+        const Value start =
+            steps_.bias == 0 ? kernel_.constant(integers, 0) : broadcast(entries, t, steps_.offsets_at(), i32);
+        dots.insert(dots.end(), vectors_, DotProduct(isa_, steps_.codes, start));
+      }
+      const Value words = panel_ + group * (steps_.group / 4 * word_bytes_);
+      const Value x = records + group * steps_.group;
+      for (int word = 0; word < steps_.group / 4; ++word)
+        outer_product(words, x, word, size, integers, [&](int i, Value a, Value b) { dots[i].add(a, b); });
+
+      const Value factors = panel_ + (group + kOperandWords) * word_bytes_;
+      std::vector<Value> scales(vectors_);
+      for (int v = 0; v < vectors_; ++v) scales[v] = vector_at(factors, 0, v).load(floats_);
+      for (int t = 0; t < size; ++t) {
+        const Value x_scale = broadcast(entries, t, Steps::scales_at(), f32);
+        const Value x_sum = broadcast(entries, t, steps_.sums_at(), f32);
+        for (int v = 0; v < vectors_; ++v) {
+          Value product = dots[t * vectors_ + v].total().to(f32) * scales[v];
+          if (has_minimum_)
+            product = multiply_add(vector_at(factors, steps_.groups(), v).load(floats_), x_sum, product);
+          const Value sum = vector_at(sums, t, v);
+          sum.store(multiply_add(product, x_scale, sum.load(floats_)));
+        }
+      }
+    });
+  }
+
+  void multiply_floats(Value step, Value token, int size, const Prefetcher& prefetcher) const {
+    const Value records = kernel_.record(step, token);
+    std::vector<Variable> tile;
+    for (int i = 0; i < size * vectors_; ++i) tile.emplace_back(kernel_.constant(floats_, 0));
+    kernel_.loop("word", 0, passes_in(step) * kFloatPass, kFloatPass, [&](Value first) {
+      prefetcher.advance();
+      const Value words = panel_ + first * word_bytes_;
+      const Value x = records + first * 4;
+      for (int word = 0; word < kFloatPass; ++word)
+        outer_product(words, x, word, size, floats_,
+                      [&](int i, Value a, Value b) { tile[i].set(multiply_add(a, b, *tile[i])); });
+    });
+    const Value sums = sums_of(token);
+    for (int i = 0; i < size * vectors_; ++i) {
+      const Value sum = vector_at(sums, i / vectors_, i % vectors_);
+      sum.store(sum.load(floats_) + *tile[i]);
+    }
+  }
+
+  void write_outputs(Value first_row) const {
+    const Value rows = (kernel_.end_row - first_row).min(plan_.rows);
+    kernel_.loop("token", kernel_.first_token, kernel_.end_token, 1, [&](Value token) {
+      Value next = kernel_.constant({i64}, 0);
+      for (const int lanes : {lanes_, 1})
+        next = kernel_.loop("row", next, rows - (lanes - 1), lanes, [&](Value row) {
+          const Value sums = (sums_of(token) + row * 4).load({f32, lanes});
+          kernel_.write_output(token, first_row + row, sums);
+        });
+    });
+  }
+
+  Writer& kernel_;
+  Plan plan_;
+  const Steps& steps_ = kernel_.steps;
+  const Isa& isa_ = kernel_.isa;
+  bool has_minimum_ = kernel_.problem.format->minimum.has_value();
+  int lanes_ = isa_.lanes();
+  Type floats_{f32, lanes_};
+  int vectors_ = plan_.rows / lanes_;
+  int word_bytes_ = 4 * plan_.rows;  // one word of every row
+  int words_ = round_up(kOperandWords + steps_.groups() * (has_minimum_ ? 2 : 1), lanes_);
+  Value rows_ = kernel_.stack("rows", lanes_ * 4 * words_);  // a vector's worth, on their way to the panel
+  Value panel_ = kernel_.stack("panel", words_* word_bytes_);
+  Value sums_ = kernel_.stack("sums", kPanelTokens* word_bytes_);
+};
+
+}  // namespace
+
+void write_panel(Writer& kernel, const Plan& plan) { PanelKernel(kernel, plan).write(); }
+
+}  // namespace qj::host

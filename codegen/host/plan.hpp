@@ -1,0 +1,42 @@
+// Chooses a kernel family and its register tile.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "codegen/host/isa.hpp"
+#include "codegen/problem.hpp"
+
+namespace qj::host {
+
+enum class Family : std::uint8_t {
+  stream,  // lanes run along K, and each weight is used as it is decoded
+  panel,   // lanes run across rows, and a decoded panel of weights serves many tokens
+};
+
+/// The tokens that share a decoded panel. Their sums, 64 KiB at most, lie on the stack.
+inline constexpr int kPanelTokens = 256;
+
+/// Every plan is right for any token count.
+struct Plan {
+  Family family;
+  int rows;
+  int tokens;
+
+  /// "host-panel rows=64 tokens=4"
+  [[nodiscard]] std::string text() const;
+  bool operator==(const Plan&) const = default;
+};
+
+/// The planner's choice changes once: it is one plan up to this many tokens, and one plan above.
+inline constexpr int kFewTokens = 4;
+
+std::string_view name_of(Family family);
+/// Best first.
+std::vector<Plan> candidates(const Problem& problem, const Isa& isa, std::int64_t tokens);
+/// Throws std::invalid_argument, listing the candidates, if `text` is none of them.
+Plan parse_plan(const Problem& problem, const Isa& isa, std::string_view text);
+
+}  // namespace qj::host

@@ -1,0 +1,132 @@
+#include "codegen/host/primitives.hpp"
+
+#include <fmt/format.h>
+
+namespace qj::host {
+namespace {
+
+using enum Scalar;
+
+constexpr int kActivationLimit = 127;
+
+/// An x86 instruction, which LLVM names after the extension that first had it at each width.
+Value x86(const char* instruction, Scalar result, Value a, Value b) {
+  const int bytes = a.as(i8).lanes();
+  std::string name = fmt::format("llvm.x86.ssse3.{}.128", instruction);
+  if (bytes == 16 && result == i32) name = fmt::format("llvm.x86.sse2.{}", instruction);
+  if (bytes == 32) name = fmt::format("llvm.x86.avx2.{}", instruction);
+  if (bytes == 64) name = fmt::format("llvm.x86.avx512.{}.512", instruction);
+  return a.function().intrinsic(name, a.as(result).type(), {a, b});
+}
+
+/// How many sums of two products fit 16 bits.
+int pairs_in_16_bits(int magnitude) { return 32767 / (2 * kActivationLimit * magnitude); }
+
+Value pair_products(const Isa& isa, Range range, Value weights, Value activations) {
+  if (isa.products == ByteProducts::portable) {
+    const Value w = weights.as(i16);
+    const Value x = activations.as(i16);
+    const auto even = [](Value pairs) { return (pairs << 8).signed_shift(8); };
+    return even(w) * even(x) + w.signed_shift(8) * x.signed_shift(8);
+  }
+  if (range.low >= 0) return x86("pmadd.ub.sw", i16, weights, activations);
+  const Value magnitudes = x86("psign.b", i8, weights, weights);
+  return x86("pmadd.ub.sw", i16, magnitudes, x86("psign.b", i8, activations, weights));
+}
+
+// The two conversions below are those of floats.hpp, for CPUs that have no instruction for them.
+
+Value f16_to_f32(Value bits) {
+  const Value wide = bits.widen(i32);
+  const Value magnitude = wide & 0x7FFF;
+  const Value normal = (magnitude << 13) + (112 << 23);
+  const Value large = (magnitude > 0x7BFF).select(normal | 0x7F800000, normal);
+  const Value any = (magnitude < 0x0400).select((magnitude.to(f32) * 0x1p-24).as(i32), large);
+  return (any | (wide & 0x8000) << 16).as(f32);
+}
+
+Value f32_to_f16(Value values) {
+  const Value magnitude = values.as(i32) & 0x7FFFFFFF;
+  const Value normal = (magnitude - (112 << 23) + 0xFFF + (magnitude >> 13 & 1)) >> 13;
+  const Value finite = (magnitude < 0x38800000).select((magnitude.as(f32) + 0.5).as(i32) & 0x7FF, normal.min(0x7C00));
+  const Value any = (magnitude > 0x7F800000).select(finite | 0x0200, finite);
+  return (any | (values.as(i32) >> 16 & 0x8000)).to(i16);
+}
+
+}  // namespace
+
+int code_bias(const Isa& isa, Range codes) {
+  const bool fits_pairs = isa.products == ByteProducts::pairs && pairs_in_16_bits(codes.high - codes.low) > 0;
+  return isa.products == ByteProducts::quads || fits_pairs ? -codes.low : 0;
+}
+
+void DotProduct::add(Value weights, Value activations) {
+  if (isa_->products == ByteProducts::quads) {
+    const std::string name = fmt::format("llvm.x86.avx512.vpdpbusd.{}", 8 * isa_->vector_bytes);
+    sum_ = sum_.function().intrinsic(name, sum_.type(), {sum_, weights.as(i32), activations.as(i32)});
+    return;
+  }
+  const Value products = pair_products(*isa_, weights_, weights.as(i8), activations.as(i8));
+  pairs_ = pending_++ == 0 ? products : pairs_ + products;
+  if (pending_ == pairs_in_16_bits(weights_.magnitude())) total();
+}
+
+Value DotProduct::total() {
+  if (pending_ == 0) return sum_;
+  pending_ = 0;
+  if (isa_->products == ByteProducts::portable)
+    sum_ = sum_ + (pairs_.as(i32) << 16).signed_shift(16) + pairs_.as(i32).signed_shift(16);
+  else
+    sum_ = sum_ + x86("pmadd.wd", i32, pairs_, sum_.function().constant(pairs_.type(), 1));
+  return sum_;
+}
+
+Value look_up(const Isa& isa, const std::array<int, 16>& table, Value indices) {
+  Function& function = indices.function();
+  if (isa.shuffles_bytes)
+    return x86("pshuf.b", i8, function.constants(indices.type(), [&](int i) { return table[i % 16]; }), indices);
+  std::vector<Value> choices;
+  for (const int entry : table) choices.push_back(function.constant(indices.type(), entry));
+  for (std::size_t bit = 1; bit < choices.size(); bit *= 2) {
+    const Value is_set = (indices & bit) > 0;
+    for (std::size_t i = 0; i < choices.size(); i += 2 * bit) choices[i] = is_set.select(choices[i + bit], choices[i]);
+  }
+  return choices.front();
+}
+
+Scalar storage_of(FloatType type) { return type == FloatType::f32 ? i32 : i16; }
+
+Value bits_to_f32(const Isa& isa, FloatType type, Value bits) {
+  if (type == FloatType::f32) return bits.as(f32);
+  if (type == FloatType::bf16) return (bits.widen(i32) << 16).as(f32);
+  return isa.converts_f16 ? bits.as(f16).to(f32) : f16_to_f32(bits);
+}
+
+Value f32_to_bits(const Isa& isa, FloatType type, Value values) {
+  if (type == FloatType::f16) return isa.converts_f16 ? values.to(f16).as(i16) : f32_to_f16(values);
+  const Value bits = values.as(i32);
+  if (type == FloatType::f32) return bits;
+  const Value is_nan = (bits & 0x7FFFFFFF) > 0x7F800000;
+  const Value rounded = bits + 0x7FFF + (bits >> 16 & 1);
+  return (is_nan.select(bits | 0x400000, rounded) >> 16).to(i16);
+}
+
+// Each round exchanges the off-diagonal squares of one size. The first interleaves instead, which is one instruction
+// everywhere, and leaves the middle two of every four columns swapped.
+std::vector<Value> transpose(std::vector<Value> rows) {
+  const int lanes = rows.front().lanes();
+  for (int size = 1; size < lanes; size *= 2)
+    for (int row = 0; row < lanes; ++row) {
+      if (row & size) continue;
+      const std::array pair{rows[row], rows[row + size]};
+      for (const int half : {0, 1})
+        rows[row + half * size] = pair[0].shuffle(pair[1], lanes, [&](int i) {
+          const int column = size == 1 ? i / 4 * 4 + 2 * half + i % 4 / 2 : (i & ~size) + half * size;
+          return column + (i & size ? lanes : 0);
+        });
+    }
+  for (int row = 0; row < lanes; row += 4) std::swap(rows[row + 1], rows[row + 2]);
+  return rows;
+}
+
+}  // namespace qj::host

@@ -1,0 +1,41 @@
+#include "codegen/host/program.hpp"
+
+#include <fmt/format.h>
+
+#include "codegen/host/writer.hpp"
+
+namespace qj::host {
+namespace {
+
+Program program(const std::string& name, const Problem& problem, const Isa& isa, std::function<void(Writer&)> body) {
+  return {name, [name, problem, &isa, body = std::move(body)] {
+            Writer writer(name, problem, isa);
+            body(writer);
+            return writer.finish();
+          }};
+}
+
+}  // namespace
+
+// Formats whose records are alike share this kernel.
+Program activations_program(const Problem& problem, const Isa& isa) {
+  const Steps steps(*problem.format, problem.k, isa);
+  const std::string records = steps.quantized ? fmt::format("int8_group{}_bias{}", steps.group, steps.bias) : "f32";
+  const std::string name = fmt::format("activations_{}_{}_to_{}", problem.k, name_of(problem.input), records);
+  return program(name, problem, isa, write_activations);
+}
+
+Program matmul_program(const Problem& problem, const Isa& isa, const Plan& plan) {
+  const bool is_panel = plan.family == Family::panel;
+  const std::string name = fmt::format("{}_{}x{}_{}_{}_to_{}", name_of(plan.family), plan.rows, plan.tokens,
+                                       problem.format->name, problem.k, name_of(problem.output));
+  return program(name, problem, isa, [=](Writer& writer) { (is_panel ? write_panel : write_stream)(writer, plan); });
+}
+
+Program dequantize_program(const Problem& problem, const Isa& isa) {
+  const std::string name =
+      fmt::format("dequantize_{}_{}_to_{}", problem.format->name, problem.k, name_of(problem.output));
+  return program(name, problem, isa, write_dequantize);
+}
+
+}  // namespace qj::host
