@@ -19,7 +19,7 @@ class Nvrtc;
 class Compiler {
  public:
   /// Looks for NVRTC, but only compiling fails without one. Code that will be loaded here passes the driver's version,
-  /// which the NVRTC must then suit. `library` outlives the compiler, and the compiler its recipes.
+  /// which the NVRTC must then suit. `library` outlives the compiler and its recipes.
   Compiler(Library& library, const Architecture& architecture, int required_driver = 0);
 
   [[nodiscard]] Recipe recipe(const Program& program) const;
@@ -32,7 +32,7 @@ class Compiler {
 
   Library& library_;
   const Architecture& architecture_;
-  int required_driver_;
+  std::string context_;
   std::shared_ptr<const Nvrtc> nvrtc_;
   std::string why_no_nvrtc_;
 };

@@ -3,7 +3,9 @@
 
 #include <cuda.h>
 
+#include <memory>
 #include <string>
+#include <type_traits>
 
 #include "platform/shared_library.hpp"
 
@@ -24,6 +26,13 @@ class Entry<CUresult(Parameters...)> {
 
   void operator()(Parameters... arguments) const {
     if (const CUresult result = function_(arguments...); result != CUDA_SUCCESS) fail(name_, result);
+  }
+  /// For a function whose first parameter receives its result.
+  template <class Result, class... Rest>
+  [[nodiscard]] Result get(Rest... arguments) const {
+    Result result{};
+    (*this)(&result, arguments...);
+    return result;
   }
   /// For cleaning up, where the context or the driver may be gone already.
   CUresult attempt(Parameters... arguments) const noexcept { return function_(arguments...); }
@@ -56,8 +65,8 @@ struct Driver {
 
   Entry<decltype(cuLibraryLoadData)> load_library{file, "cuLibraryLoadData"};
   Entry<decltype(cuLibraryUnload)> unload_library{file, "cuLibraryUnload"};
-  Entry<decltype(cuLibraryGetKernel)> library_kernel{file, "cuLibraryGetKernel"};
-  Entry<decltype(cuKernelGetFunction)> kernel_function{file, "cuKernelGetFunction"};
+  Entry<decltype(cuLibraryGetModule)> library_module{file, "cuLibraryGetModule"};
+  Entry<decltype(cuModuleGetFunction)> module_function{file, "cuModuleGetFunction"};
   Entry<decltype(cuFuncSetAttribute)> set_function_attribute{file, "cuFuncSetAttribute"};
   Entry<decltype(cuLaunchKernelEx)> launch{file, "cuLaunchKernelEx"};
   Entry<decltype(cuTensorMapEncodeTiled)> encode_tensor_map{file, "cuTensorMapEncodeTiled"};
@@ -91,6 +100,17 @@ const Driver& driver();
 int driver_version();
 /// "13.0"
 std::string version_text(int version);
+
+struct Destroy {
+  void operator()(CUlibrary library) const { driver().unload_library.attempt(library); }
+  void operator()(CUstream stream) const { driver().destroy_stream.attempt(stream); }
+  void operator()(CUevent event) const { driver().destroy_event.attempt(event); }
+  void operator()(CUgraph graph) const { driver().destroy_graph.attempt(graph); }
+  void operator()(CUgraphExec instance) const { driver().destroy_graph_instance.attempt(instance); }
+};
+
+template <class Handle>
+using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, Destroy>;
 
 /// Makes a context current for a scope. If it already is, this costs one query.
 class ContextScope {

@@ -51,7 +51,8 @@ class Gpu {
   [[nodiscard]] std::vector<Function> load(std::span<const Program> programs) const;
 
  private:
-  [[nodiscard]] CUfunction load_binary(const Program& program, const std::string& binary) const;
+  [[nodiscard]] CUmodule load_binary(const std::string& binary) const;
+  [[nodiscard]] bool can_load(const std::string& binary) const;
 
   std::shared_ptr<Library> library_;
   CUdevice device_;
@@ -62,11 +63,13 @@ class Gpu {
   bool holds_primary_context_;
 
   mutable std::mutex mutex_;
-  mutable std::map<std::string, CUfunction> functions_;  // by source
-  mutable std::vector<CUlibrary> binaries_;
+  mutable std::map<std::string, CUfunction> functions_;  // by the source's digest
+  // By digest. Libraries, unlike modules, belong to no context, so they can be unloaded after it is gone.
+  mutable std::map<std::string, Owned<CUlibrary>> binaries_;
 };
 
-/// `argument` is the kernel's one parameter. With `overlap`, it may start before the stream's previous kernel has ended.
+/// `argument` is the kernel's one parameter. With `overlap`, it may start before the stream's previous kernel has
+/// ended.
 void launch(const Function& function, int blocks, const void* argument, CUstream stream, bool overlap);
 
 /// Describes rows of f16 to copy_box, in boxes of 64 columns x `box_rows` (at most 256) in the 128-byte swizzle.

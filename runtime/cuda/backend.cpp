@@ -1,0 +1,116 @@
+#include "runtime/cuda/backend.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <stdexcept>
+#include <utility>
+
+#include "runtime/cuda/gpu.hpp"
+#include "runtime/cuda/measure.hpp"
+#include "runtime/cuda/nvrtc.hpp"
+#include "runtime/error.hpp"
+#include "runtime/library.hpp"
+
+namespace qj::cuda {
+
+std::vector<std::unique_ptr<Kernel>> prepare(const Gpu& gpu, std::span<const Request> requests);
+std::vector<std::string> plans(const Gpu& gpu, const Problem& problem, std::int64_t tokens);
+
+namespace {
+
+CUdeviceptr address_of(const void* memory) { return reinterpret_cast<CUdeviceptr>(memory); }
+
+class GpuDevice final : public Device {
+ public:
+  GpuDevice(std::shared_ptr<Library> library, CUdevice device, CUcontext context)
+      : gpu_(std::move(library), device, context) {}
+
+  const DeviceInfo& info() const override { return gpu_.info(); }
+
+  std::vector<std::unique_ptr<Kernel>> prepare(std::span<const Request> requests) override {
+    return cuda::prepare(gpu_, requests);
+  }
+
+  std::vector<std::string> plans(const Problem& problem, std::int64_t tokens) const override {
+    return cuda::plans(gpu_, problem, tokens);
+  }
+
+  void* alloc(std::size_t bytes) override try {
+    const ContextScope scope = gpu_.enter();
+    const BesideCapture beside_capture;
+    return reinterpret_cast<void*>(driver().allocate.get<CUdeviceptr>(std::max<std::size_t>(bytes, 1)));
+  } catch (const Error& error) {
+    throw Error(error.status(), fmt::format("cannot allocate {} bytes on {}, which has {} MiB: {}", bytes, info().name,
+                                            info().memory_bytes >> 20, error.what()));
+  }
+
+  void free(void* memory) noexcept override try {
+    const ContextScope scope = gpu_.enter();
+    const BesideCapture beside_capture;
+    driver().free(address_of(memory));
+  } catch (const Error& error) {
+    gpu_.library().log().debug(error.what());  // the memory went with its context
+  }
+
+  void copy(void* to, const void* from, std::size_t bytes) override {
+    const ContextScope scope = gpu_.enter();
+    driver().copy(address_of(to), address_of(from), bytes);
+    driver().synchronize_stream(nullptr);  // a copy to the device may return before it ends
+  }
+
+  void sweep(const void* memory, std::size_t bytes, qj_stream stream) override {
+    sweeper_.sweep(gpu_, memory, bytes, static_cast<CUstream>(stream));
+  }
+
+  double time(const std::function<void(qj_stream)>& work) override { return time_launches(gpu_, work); }
+
+ private:
+  Gpu gpu_;
+  Sweeper sweeper_;
+};
+
+}  // namespace
+
+int device_count(Library& library) try { return driver().device_count.get<int>(); } catch (const Error& error) {
+  library.log().debug(error.what());
+  return 0;
+}
+
+std::shared_ptr<Device> open_device(std::shared_ptr<Library> library, int ordinal) {
+  if (const int count = driver().device_count.get<int>(); ordinal < 0 || ordinal >= count)
+    throw Error(QJ_NO_DEVICE,
+                fmt::format("there is no cuda:{}: the driver shows {} GPU{}", ordinal, count, count == 1 ? "" : "s"));
+  return std::make_shared<GpuDevice>(std::move(library), driver().device.get<CUdevice>(ordinal), nullptr);
+}
+
+std::shared_ptr<Device> open_context(std::shared_ptr<Library> library, void* context) {
+  if (context == nullptr) throw std::invalid_argument("the context is NULL");
+  auto* const handle = static_cast<CUcontext>(context);
+  const ContextScope scope(handle);
+  return std::make_shared<GpuDevice>(std::move(library), driver().context_device.get<CUdevice>(), handle);
+}
+
+Facts describe(Library& library) {
+  Facts facts;
+  int usable_driver = 0;
+  try {
+    const int count = driver().device_count.get<int>();
+    for (int ordinal = 0; ordinal < count; ++ordinal)
+      facts.gpus.push_back(describe_gpu(driver().device.get<CUdevice>(ordinal)));
+    usable_driver = driver_version();
+    facts.driver.version = version_text(usable_driver);
+  } catch (const Error& error) {
+    facts.driver.problem = error.what();
+  }
+  try {
+    const auto nvrtc = Nvrtc::find(library.settings().nvrtc, {.driver = usable_driver});
+    facts.nvrtc.version = nvrtc->version();
+    facts.nvrtc.path = nvrtc->path();
+  } catch (const Error& error) {
+    facts.nvrtc.problem = error.what();
+  }
+  return facts;
+}
+
+}  // namespace qj::cuda
