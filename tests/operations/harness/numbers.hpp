@@ -10,6 +10,7 @@
 #include <cstdint>
 #include <cstring>
 #include <iterator>
+#include <numbers>
 #include <random>
 
 namespace qj::test {
@@ -32,7 +33,7 @@ class Random {
   float bell() {
     int sum = 0;
     for (const std::int16_t part : std::bit_cast<std::array<std::int16_t, 4>>(bits())) sum += part;
-    return static_cast<float>(sum) * std::sqrt(3.0F) / 65536;
+    return static_cast<float>(sum) * std::numbers::sqrt3_v<float> / 65536;
   }
 
  private:

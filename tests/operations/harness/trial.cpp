@@ -72,9 +72,10 @@ class WrongOutputs {
     tokens_[token] = rows_[row] = true;
     nans_ += std::isnan(got) ? 1 : 0;
     const bool is_worst = badness > worst_badness_;
-    if (count_ >= 3 && !is_worst) return void(++count_);
+    const bool is_early = ++count_ <= 3;
+    if (!is_early && !is_worst) return;
     const std::string line = fmt::format("y[{}, {}] = {:.7g}, not {:.7g}\n", token, row, got, wanted);
-    if (count_++ < 3) first_ += "  first: " + line;
+    if (is_early) first_ += "  first: " + line;
     if (is_worst) worst_ = "  worst: " + line, worst_badness_ = badness;
   }
 
@@ -179,7 +180,7 @@ void Trial::reset(const Activations& x) {
     }
   }
   if (launch_.accumulate)
-    y_.write([&](std::int64_t token, std::int64_t row) { return old_y_[cell(token, row)]; }, period_);
+    y_.write([&](std::int64_t token, std::int64_t i) { return old_y_[cell(token, i)]; }, period_);
   else
     y_.memory().fill(kPoison);
 }
