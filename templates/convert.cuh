@@ -5,14 +5,14 @@
 
 namespace qj::gpu {
 
-/// Where a word of the first pair of rows lies in a packed tile, and how much further on each next pair's does.
-struct PackedPlace {
-  u16 offset;
-  u16 stride;
+struct Permutation {
+  const u16* offsets;  // in a packed tile, of each word of the first pair of rows
+  const u16* strides;  // from there to the next pair's
+  const u16* sources;  // for each bit of the result, the bit that it comes from
 };
 
-/// Plan: kPack, kSpan (the bytes of one row of a tile), kThreads, kSharedBytes, places(), and sources(), which has for
-/// each bit of the result the bit that it comes from. Each thread makes one word, of every pair of rows in turn.
+/// Plan: kPack, kSpan (the bytes of one row of a tile), kSharedBytes and permutation(). Each thread makes one word, of
+/// every pair of rows in turn.
 template <class Plan>
 QJ_DEVICE void convert(const ConvertArguments& arguments) {
   constexpr int kPairs = kTileRows / 2;
@@ -21,15 +21,17 @@ QJ_DEVICE void convert(const ConvertArguments& arguments) {
   const WeightMatrix& matrix = arguments.from;
   const bool active = thread_index() < kWords;
   const int word = lesser(thread_index(), kWords - 1);
-  const PackedPlace place = Plan::places()[word];
+  const Permutation permutation = Plan::permutation();
+  const int first_offset = permutation.offsets[word];
+  const int pair_stride = permutation.strides[word];
   u32 sources[32];
   QJ_UNROLL
-  for (int bit = 0; bit < 32; ++bit) sources[bit] = Plan::sources()[word * 32 + bit];
+  for (int bit = 0; bit < 32; ++bit) sources[bit] = permutation.sources[word * 32 + bit];
 
   for (i64 tile = block_index(); tile < i64{matrix.row_tiles()} * matrix.k_tiles; tile += block_count()) {
     const int first_row = static_cast<int>(tile / matrix.k_tiles) * kTileRows;
     const int first_byte = static_cast<int>(tile % matrix.k_tiles) * Plan::kSpan;
-    const auto packed = [&](int pair) { return tile * kTileRows * Plan::kSpan + place.offset + pair * place.stride; };
+    const auto packed = [&](int pair) { return tile * kTileRows * Plan::kSpan + first_offset + pair * pair_stride; };
     // Calls visit(offset in the matrix, shift in the word) for each of the word's bytes that is not padding.
     const auto for_each_unpacked = [&](int pair, auto visit) {
       QJ_UNROLL

@@ -57,7 +57,7 @@ class RowGain {
     const Float2 before = binade_;
     if (overflows(peak.x, before.x)) binade_.x = binade_of<kLeast>(peak.x);
     if (overflows(peak.y, before.y)) binade_.y = binade_of<kLeast>(peak.y);
-    return {before.x / binade_.x, before.y / binade_.y};
+    return before * Float2{divide_by_binade<1>(binade_.x), divide_by_binade<1>(binade_.y)} * 0.5F;
   }
 
  private:

@@ -9,6 +9,8 @@ std::span<const Architecture> architectures() {
       Architecture{.name = "sm_90a",
                    .major = 9,
                    .minor = 0,
+                   .bulk_copies = true,
+                   .wgmma = true,
                    .shared_bytes = 228 << 10,
                    .typical = {.processors = 132, .l2_bytes = 50 << 20},
                    .memory_bytes_per_clock = 13,

@@ -18,6 +18,8 @@ struct Architecture {
   std::string_view name;  // NVRTC's: "sm_90a"
   int major;              // the compute capability that runs it; code for a name ending in 'a' runs on no other
   int minor;
+  bool bulk_copies;  // and mbarriers that count bytes, and overlapped launches
+  bool wgmma;
   int shared_bytes;  // of one multiprocessor, which also keeps kReservedSharedBytes for each block
   Capacity typical;  // the card for which the set of kernels is chosen
   // Rates per multiprocessor and clock, for the cost model.

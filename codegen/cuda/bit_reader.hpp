@@ -1,0 +1,42 @@
+// Writes the loads, shifts and selects that bring any wanted bits of a tile into one register, from either layout.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <utility>
+
+#include "codegen/cuda/class_writer.hpp"
+#include "codegen/cuda/packing.hpp"
+#include "codegen/cuda/tile.hpp"
+
+namespace qj::cuda {
+
+class BitReader {
+ public:
+  /// `alignment` is that of each row's part of an unpacked tile; without one, the tile is packed.
+  BitReader(ClassWriter& out, const Tile& tile, std::optional<int> alignment);
+
+  /// The device type that fetches such tiles.
+  [[nodiscard]] std::string tile_type() const;
+  /// Whether the two rows' codes for a pair lie side by side, so that one shift serves both.
+  [[nodiscard]] bool packed() const { return packing_.has_value(); }
+
+  /// A register with these bits from `offset` up in each half. Its other bits are arbitrary.
+  std::string gather(const Halves& bits, int offset = 0);
+
+ private:
+  struct Source {
+    std::string word;
+    int bit;
+  };
+
+  Source load(const TileBit& bit);
+  std::pair<Source, Source> load_side_by_side(const TileBit& low, const TileBit& high);
+
+  ClassWriter& out_;
+  int span_;
+  int alignment_;
+  std::optional<Packing> packing_;
+};
+
+}  // namespace qj::cuda

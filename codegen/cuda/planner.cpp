@@ -1,0 +1,75 @@
+#include "codegen/cuda/planner.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <array>
+#include <iterator>
+#include <set>
+#include <sstream>
+#include <stdexcept>
+
+namespace qj::cuda {
+namespace {
+
+std::set<std::string> words(const std::string& text) {
+  std::istringstream in(text);
+  return {std::istream_iterator<std::string>(in), {}};
+}
+
+/// The index of the cheapest of `items`, and the first of equals.
+template <class Items, class Cost>
+int cheapest(const Items& items, Cost cost) {
+  std::vector<double> costs(items.size());
+  std::ranges::transform(items, costs.begin(), cost);
+  return static_cast<int>(std::ranges::min_element(costs) - costs.begin());
+}
+
+}  // namespace
+
+Planner::Planner(const Problem& problem, const Architecture& architecture, std::string_view wanted)
+    : workload_(new Workload{problem, architecture, write_decoder(problem, Decoding::scaled)}) {
+  for (const Family* family : {&kDecodeFamily, &kWgmmaFamily})
+    if (family->supports(architecture)) std::ranges::move(family->candidates(*workload_), std::back_inserter(candidates_));
+
+  if (const auto required = words(std::string(wanted)); !required.empty()) {
+    const std::string example = candidates_.front()->text();
+    std::erase_if(candidates_, [&](const auto& plan) { return !std::ranges::includes(words(plan->text()), required); });
+    if (candidates_.empty())
+      throw std::invalid_argument(fmt::format("no plan for {} on {} matches \"{}\"; a plan looks like \"{}\"",
+                                              describe(problem), architecture.name, wanted, example));
+  }
+  choose_kernels();
+}
+
+std::vector<const Plan*> Planner::ranked(int tokens, int processors) const {
+  std::vector<std::pair<double, const Plan*>> costed;
+  for (const auto& plan : candidates_) costed.emplace_back(plan->cost(tokens, processors), plan.get());
+  std::ranges::stable_sort(costed, {}, [](const auto& item) { return item.first; });
+  std::vector<const Plan*> plans(costed.size());
+  std::ranges::transform(costed, plans.begin(), [](const auto& item) { return item.second; });
+  return plans;
+}
+
+int Planner::best_option(int tokens, int processors) const {
+  return cheapest(options_, [&](const Option& option) { return option.plan->cost(tokens, processors); });
+}
+
+void Planner::choose_kernels() {
+  // The commonest token counts come first. Each kernel takes a second to compile, so a later count gets its own only
+  // if that gains enough over those already chosen.
+  constexpr std::array kTokenCounts{1, 4096, 2048, 512, 2, 4, 8, 16, 32, 64, 128, 256, 1024, 48, 96, 192, 384, 768};
+  constexpr double kWorthwhileGain = 1.02;
+  const int processors = workload_->architecture.typical.processors;
+  for (const int tokens : kTokenCounts) {
+    const auto cost = [&](const auto& plan) { return plan->cost(tokens, processors); };
+    const Plan* const best = candidates_[cheapest(candidates_, cost)].get();
+    if (!options_.empty() && cost(options_[best_option(tokens, processors)].plan) <= kWorthwhileGain * cost(best)) continue;
+    const std::string name = best->kernel_name();
+    for (const auto& plan : candidates_)
+      if (plan->kernel_name() == name) options_.push_back({plan.get(), static_cast<int>(kernels_.size())});
+    kernels_.push_back(best);
+  }
+}
+
+}  // namespace qj::cuda

@@ -1,0 +1,45 @@
+// Chooses plans by their cost: first the few kernels that a problem gets on an architecture, then, on a particular
+// card, the plan among them for each token count.
+#pragma once
+
+#include <memory>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "codegen/cuda/plan.hpp"
+
+namespace qj::cuda {
+
+class Planner {
+ public:
+  /// `wanted` is empty, or some words of a plan's text. Only plans that have them all are then considered.
+  Planner(const Problem& problem, const Architecture& architecture, std::string_view wanted = {});
+
+  [[nodiscard]] const Workload& workload() const { return *workload_; }
+  /// Every candidate, best first.
+  [[nodiscard]] std::vector<const Plan*> ranked(int tokens, int processors) const;
+
+  /// One plan for each of the kernels to compile.
+  [[nodiscard]] const std::vector<const Plan*>& kernels() const { return kernels_; }
+
+  /// A plan, and the index of its kernel.
+  struct Option {
+    const Plan* plan;
+    int kernel;
+  };
+  /// Every plan that runs one of those kernels.
+  [[nodiscard]] const std::vector<Option>& options() const { return options_; }
+  /// An index into options().
+  [[nodiscard]] int best_option(int tokens, int processors) const;
+
+ private:
+  void choose_kernels();
+
+  std::unique_ptr<const Workload> workload_;
+  Plans candidates_;
+  std::vector<const Plan*> kernels_;
+  std::vector<Option> options_;
+};
+
+}  // namespace qj::cuda

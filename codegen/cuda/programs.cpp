@@ -1,0 +1,95 @@
+#include "codegen/cuda/programs.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <vector>
+
+#include "codegen/cuda/decoder.hpp"
+#include "codegen/cuda/packing.hpp"
+#include "codegen/cuda/source.hpp"
+#include "templates/types.cuh"
+
+namespace qj::cuda {
+
+Program stage_program(const Problem& problem) {
+  // A token is held in registers between finding its peak and scaling it. The block is kept small all the same, to fit
+  // on a multiprocessor beside the matmul before it and the one after.
+  constexpr int kUsualHeld = 8;
+  constexpr int kMostHeld = 20;
+  constexpr int kMostThreads = 256;
+  const int k = static_cast<int>(problem.k);
+  const int vectors = ceil_div(k, 4);
+  const int threads = std::min(round_up(ceil_div(vectors, kUsualHeld), gpu::kWarpSize), kMostThreads);
+  const int held = std::min(ceil_div(vectors, threads), kMostHeld);
+  const int run = Tile(*problem.format, k).run();
+  return assemble({.name = fmt::format("stage_{}_k{}", name_of(problem.input), k),
+                   .header = "stage.cuh",
+                   .definitions = "",
+                   .plan = element_alias("In", problem.input) + constants({{"kK", k}, {"kRun", run}, {"kHeld", held}}),
+                   .function = "stage<Plan>",
+                   .arguments = "StageArguments",
+                   .threads = threads,
+                   .registers = round_up(held * 4 + 24, 8),
+                   .shared_bytes = threads / gpu::kWarpSize * 4});
+}
+
+Program convert_program(const Problem& problem) {
+  const Tile tile(*problem.format, problem.k);
+  const Packing packing(tile);
+  const bool pack = problem.operation == Operation::pack;
+
+  // A pair of rows' packed words are numbered in the order of their places in the tile.
+  const auto for_each_bit = [&](auto visit) {
+    for (const auto& [bit, packed] : packing.places()) {
+      const int owners = packed.group.shared ? 1 : 4;
+      const int bytes = 4 * packed.group.words;
+      for (int t = 0; t < owners; ++t)
+        visit(std::pair{packed.group.offset + t * bytes + 4 * packed.word, owners * bytes}, packed.bit,
+              bit.parity * tile.span() * 8 + bit.position + t * bit.stride);
+    }
+  };
+  std::map<std::pair<int, int>, int> word_at;
+  for_each_bit([&](std::pair<int, int> place, int, int) { word_at[place] = 0; });
+  std::vector<std::uint32_t> offsets;
+  std::vector<std::uint32_t> strides;
+  for (auto& [place, word] : word_at) {
+    word = static_cast<int>(offsets.size());
+    offsets.push_back(place.first);
+    strides.push_back(place.second);
+  }
+  std::vector<std::uint32_t> sources(32 * word_at.size());
+  for_each_bit([&](std::pair<int, int> place, int bit, int unpacked) {
+    const int packed = 32 * word_at[place] + bit;
+    sources[pack ? packed : unpacked] = pack ? unpacked : packed;
+  });
+
+  return assemble(
+      {.name = fmt::format("{}_{}", name_of(problem.operation), problem.format->name),
+       .header = "convert.cuh",
+       .definitions = table("u16", "kOffsets", offsets) + table("u16", "kStrides", strides) + table("u16", "kSources", sources),
+       .plan = constants({{"kPack", pack ? 1 : 0}, {"kSpan", tile.span()}}) +
+               "  QJ_DEVICE static Permutation permutation() { return {kOffsets, kStrides, kSources}; }\n",
+       .function = "convert<Plan>",
+       .arguments = "ConvertArguments",
+       .threads = round_up(static_cast<int>(word_at.size()), gpu::kWarpSize),
+       .registers = 128,
+       .shared_bytes = gpu::kTileRows * tile.span()});
+}
+
+Program dequantize_program(const Problem& problem) {
+  constexpr int kWarps = 4;
+  constexpr int kBarrierBytes = 16;
+  const Decoder decoder = write_decoder(problem, Decoding::exact);
+  return assemble({.name = fmt::format("dequantize_{}_{}", decoder.name, name_of(problem.output)),
+                   .header = "dequantize.cuh",
+                   .definitions = decoder.source,
+                   .plan = element_alias("Out", problem.output) + constants({{"kWarps", kWarps}}),
+                   .function = "dequantize<Weights, Plan>",
+                   .arguments = "DequantizeArguments",
+                   .threads = kWarps * gpu::kWarpSize,
+                   .registers = 96,
+                   .shared_bytes = kWarps * (decoder.tile_bytes + kBarrierBytes) + decoder.codebook_bytes + 16});
+}
+
+}  // namespace qj::cuda

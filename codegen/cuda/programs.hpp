@@ -1,0 +1,16 @@
+// The kernels that need no plan: staging activations, packing, unpacking and dequantizing.
+#pragma once
+
+#include "codegen/cuda/program.hpp"
+#include "codegen/problem.hpp"
+
+namespace qj::cuda {
+
+/// A block takes a token at a time.
+Program stage_program(const Problem& problem);
+/// Packs or unpacks, as the problem says. A block takes a tile at a time.
+Program convert_program(const Problem& problem);
+/// A warp takes a tile at a time.
+Program dequantize_program(const Problem& problem);
+
+}  // namespace qj::cuda
