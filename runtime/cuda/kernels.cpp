@@ -1,0 +1,117 @@
+#include "runtime/cuda/kernels.hpp"
+
+#include <algorithm>
+#include <stdexcept>
+
+#include "codegen/cuda/programs.hpp"
+#include "runtime/cuda/matmul.hpp"
+#include "templates/arguments.cuh"
+
+namespace qj::cuda {
+namespace {
+
+class GpuKernel final : public Kernel {
+ public:
+  GpuKernel(const Gpu& gpu, Blueprint blueprint, std::vector<Function> functions)
+      : gpu_(gpu), problem_(blueprint.problem), tile_(*problem_.format, problem_.k), function_(functions.front()) {
+    if (blueprint.planner) matmul_.emplace(gpu, std::move(blueprint.planner), std::move(functions));
+  }
+
+  [[nodiscard]] std::size_t packed_bytes() const override {
+    return tiles(weights(nullptr).row_tiles()) * gpu::kTileRows * tile_.span();
+  }
+  [[nodiscard]] std::size_t workspace_bytes(std::int64_t max_tokens) const override {
+    return matmul_ ? matmul_->workspace_bytes(max_tokens) : 0;
+  }
+  [[nodiscard]] const std::string& plan(std::int64_t tokens) const override { return matmul_.value().plan(tokens); }
+
+  void matmul(const qj_matmul_args& args, qj_stream stream) const override {
+    matmul_.value().run(weights(args.weights), args, static_cast<CUstream>(stream));
+  }
+
+  void matmul_slice(const qj_matmul_args& /*args*/, int /*stage*/, int /*slice*/, int /*slices*/) const override {
+    throw std::invalid_argument("only a CPU matmul runs in slices");
+  }
+
+  void convert(const void* from, void* to, qj_stream stream) const override {
+    const gpu::ConvertArguments arguments{.from = weights(from), .to = static_cast<gpu::u8*>(to)};
+    run(tiles(arguments.from.row_tiles()), &arguments, stream);
+  }
+
+  void dequantize(const qj_dequantize_args& args, qj_stream stream) const override {
+    const gpu::DequantizeArguments arguments{
+        .weights = weights(args.weights),
+        .k = static_cast<int>(problem_.k),
+        .chosen_rows = args.rows,
+        .chosen_count = static_cast<int>(args.row_count),
+        .y = {.values = args.y, .stride = args.y_stride, .bias = nullptr, .accumulate = false}};
+    const std::int64_t jobs = tiles(args.rows != nullptr ? args.row_count : arguments.weights.row_tiles());
+    run(ceil_div(jobs, function_.threads / gpu::kWarpSize), &arguments, stream);
+  }
+
+ private:
+  [[nodiscard]] gpu::WeightMatrix weights(const void* bytes) const {
+    return {.bytes = static_cast<const gpu::u8*>(bytes),
+            .rows = static_cast<int>(problem_.n),
+            .row_bytes = static_cast<int>(problem_.row_bytes()),
+            .k_tiles = static_cast<int>(tiles(1))};
+  }
+
+  [[nodiscard]] std::int64_t tiles(std::int64_t row_tiles) const { return row_tiles * ceil_div(problem_.k, tile_.k()); }
+
+  /// Blocks loop over their jobs, so a few times as many as can be resident are enough.
+  void run(std::int64_t jobs, const void* arguments, qj_stream stream) const {
+    constexpr std::int64_t kBlocksPerProcessor = 32;
+    const auto scope = gpu_.enter();
+    launch(function_, static_cast<int>(std::min(jobs, kBlocksPerProcessor * gpu_.capacity().processors)), arguments,
+           static_cast<CUstream>(stream), false);
+  }
+
+  const Gpu& gpu_;
+  Problem problem_;
+  Tile tile_;
+  Function function_;
+  std::optional<Matmul> matmul_;
+};
+
+}  // namespace
+
+Blueprint::Blueprint(const Request& request, const Architecture& architecture) : problem(request.problem) {
+  if (problem.operation != Operation::matmul) {
+    programs = {problem.operation == Operation::dequantize ? dequantize_program(problem) : convert_program(problem)};
+    return;
+  }
+  planner = std::make_unique<Planner>(problem, architecture, request.plan);
+  for (const Plan* plan : planner->kernels()) programs.push_back(plan->program());
+  if (std::ranges::any_of(planner->kernels(), [](const Plan* plan) { return plan->needs().staged_tokens > 0; }))
+    programs.push_back(stage_program(problem));
+}
+
+std::vector<std::unique_ptr<Kernel>> prepare(const Gpu& gpu, std::span<const Request> requests) {
+  std::vector<Blueprint> blueprints;
+  std::vector<Program> programs;
+  for (const Request& request : requests) {
+    const Blueprint& blueprint = blueprints.emplace_back(request, gpu.architecture());
+    programs.insert(programs.end(), blueprint.programs.begin(), blueprint.programs.end());
+  }
+  const std::vector<Function> functions = gpu.load(programs);
+
+  std::vector<std::unique_ptr<Kernel>> kernels;
+  auto next = functions.begin();
+  for (Blueprint& blueprint : blueprints) {
+    std::vector<Function> own(next, next + std::ssize(blueprint.programs));
+    next += std::ssize(own);
+    kernels.push_back(std::make_unique<GpuKernel>(gpu, std::move(blueprint), std::move(own)));
+  }
+  return kernels;
+}
+
+std::vector<std::string> plans(const Gpu& gpu, const Problem& problem, std::int64_t tokens) {
+  const Planner planner(problem, gpu.architecture());
+  std::vector<std::string> texts;
+  for (const Plan* plan : planner.ranked(static_cast<int>(tokens), gpu.capacity().processors))
+    texts.push_back(plan->text());
+  return texts;
+}
+
+}  // namespace qj::cuda

@@ -1,0 +1,29 @@
+// From requests to loaded, launchable kernels.
+#pragma once
+
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "codegen/cuda/planner.hpp"
+#include "runtime/backend.hpp"
+#include "runtime/cuda/gpu.hpp"
+
+namespace qj::cuda {
+
+/// All that an architecture fixes about a request: its programs and, for a matmul, the plans that run them.
+struct Blueprint {
+  Blueprint(const Request& request, const Architecture& architecture);
+
+  Problem problem;
+  std::unique_ptr<const Planner> planner;
+  /// For a matmul, those of the planner's kernels in order, then the staging kernel if any of them needs it.
+  std::vector<Program> programs;
+};
+
+std::vector<std::unique_ptr<Kernel>> prepare(const Gpu& gpu, std::span<const Request> requests);
+/// Best first.
+std::vector<std::string> plans(const Gpu& gpu, const Problem& problem, std::int64_t tokens);
+
+}  // namespace qj::cuda

@@ -1,0 +1,51 @@
+// A prepared GPU matmul: a table from token counts to plans, and the one or two launches that each call makes.
+#pragma once
+
+#include <quantjit/quantjit.h>
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "codegen/cuda/planner.hpp"
+#include "runtime/cuda/gpu.hpp"
+#include "templates/arguments.cuh"
+
+namespace qj::cuda {
+
+class Matmul {
+ public:
+  /// `functions` are those of a Blueprint's programs.
+  Matmul(const Gpu& gpu, std::unique_ptr<const Planner> planner, std::vector<Function> functions);
+
+  [[nodiscard]] std::size_t workspace_bytes(std::int64_t max_tokens) const;
+  [[nodiscard]] const std::string& plan(std::int64_t tokens) const;
+  void run(const gpu::WeightMatrix& weights, const qj_matmul_args& args, CUstream stream) const;
+
+ private:
+  struct Route {
+    const Plan* plan;
+    Function function;
+    Needs needs;
+    std::string text;
+  };
+  struct Bucket {
+    int route;
+    Needs most;  // over this bucket and all before it
+  };
+
+  [[nodiscard]] const Bucket& bucket(std::int64_t tokens) const;
+  /// Gives the kernel its f16 activations, and its places in the workspace.
+  void stage(gpu::MatmulArguments& arguments, const Needs& needs, const qj_matmul_args& args, int blocks,
+             CUstream stream) const;
+
+  const Gpu& gpu_;
+  std::unique_ptr<const Planner> planner_;
+  const Problem& problem_;
+  int processors_;
+  Function stage_function_;
+  std::vector<Route> routes_;
+  std::vector<Bucket> buckets_;
+};
+
+}  // namespace qj::cuda
