@@ -48,8 +48,8 @@ std::string define_wgmma(int tokens) {
   const int sums = tokens / 2;
   std::string registers = "%0";
   std::string operands = "QJ_SUMS(0)";
-  for (int i = 1; i < sums; ++i) registers += fmt::format(i % 16 == 0 ? ",\"\n    \"%{}" : ",%{}", i);
-  for (int i = 4; i < sums; i += 4) operands += fmt::format(i % 32 == 0 ? ",\n    QJ_SUMS({})" : ", QJ_SUMS({})", i);
+  for (int i = 1; i < sums; ++i) registers += fmt::format(",{}%{}", i % 16 == 0 ? "\"\n    \"" : "", i);
+  for (int i = 4; i < sums; i += 4) operands += fmt::format(",{}QJ_SUMS({})", i % 32 == 0 ? "\n    " : " ", i);
   return fmt::format("QJ_DEFINE_WGMMA({},\n    \"{{{}}}, {{%{},%{},%{},%{}}}, %{}\",\n    {})\n\n", tokens, registers, sums,
                      sums + 1, sums + 2, sums + 3, sums + 4, operands);
 }
