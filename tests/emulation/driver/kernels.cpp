@@ -1,0 +1,160 @@
+// The stand-in driver's loading and launching of kernels, and its tensor maps, with a real driver's limits.
+#include <dlfcn.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstdint>
+#include <cstring>
+#include <filesystem>
+#include <span>
+
+#include "driver/state.hpp"
+#include "image.hpp"
+#include "machine/faults.hpp"
+
+using namespace qj::emulation;
+
+struct CUfunc_st {
+  CUcontext context;
+  const KernelImage* kernel;
+  int max_shared_bytes = 48 << 10;  // until it opts in to more
+};
+
+struct CUmod_st {
+  CUcontext context;
+  void* object;
+  std::map<std::string, CUfunc_st> functions;
+};
+
+struct CUlib_st {
+  ImageHeader header;
+  void* object;
+  std::map<CUcontext, CUmod_st> modules;
+};
+
+namespace {
+
+constexpr int kMaxSharedBytes = 227 << 10;
+constexpr unsigned kMaxThreads = 1024;
+constexpr int kRegistersPerQuarter = 16384;  // a multiprocessor's warps are dealt to four quarters
+
+void* open_shared_object(const char* bytes, std::size_t size) {
+  std::string path = std::filesystem::temp_directory_path() / "quantjit-kernel-XXXXXX";
+  const int file = mkstemp(path.data());
+  if (file < 0 || write(file, bytes, size) != static_cast<ssize_t>(size)) fail("cannot write " + path);
+  close(file);
+  void* const object = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
+  unlink(path.c_str());
+  if (object == nullptr) fail(dlerror());
+  return object;
+}
+
+}  // namespace
+
+CUresult cuLibraryLoadData(CUlibrary* library, const void* code, CUjit_option*, void**, unsigned, CUlibraryOption*,
+                           void**, unsigned) {
+  return call(__func__, [&] {
+    require_no_capture_forbids();
+    ImageHeader header;
+    std::memcpy(&header, code, sizeof header);
+    require(header.mark == ImageHeader::kMark && header.compiler_major <= state().version / 1000,
+            CUDA_ERROR_INVALID_IMAGE);
+    *library =
+        new CUlib_st{header, open_shared_object(static_cast<const char*>(code) + sizeof header, header.bytes), {}};
+  });
+}
+
+CUresult cuLibraryUnload(CUlibrary library) {
+  return call(__func__, [&] {
+    require_no_capture_forbids();
+    run_queue();
+    dlclose(library->object);
+    delete library;
+  });
+}
+
+CUresult cuLibraryGetModule(CUmodule* pMod, CUlibrary library) {
+  return call(__func__, [&] {
+    auto* const context = current_context();
+    require_no_capture_forbids();
+    const int own = card(context->device).major * 10 + card(context->device).minor;
+    const int needed = library->header.capability;
+    require(library->header.arch_specific != 0 ? own == needed : own / 10 == needed / 10 && own >= needed,
+            CUDA_ERROR_NO_BINARY_FOR_GPU);
+    *pMod = &library->modules.try_emplace(context, CUmod_st{context, library->object, {}}).first->second;
+  });
+}
+
+CUresult cuModuleGetFunction(CUfunction* hfunc, CUmodule hmod, const char* name) {
+  return call(__func__, [&] {
+    require(hmod->context == current_context(), CUDA_ERROR_INVALID_HANDLE);
+    const auto* const kernel = static_cast<const KernelImage*>(dlsym(hmod->object, name));
+    require(kernel != nullptr, CUDA_ERROR_NOT_FOUND);
+    *hfunc = &hmod->functions.try_emplace(name, CUfunc_st{hmod->context, kernel}).first->second;
+  });
+}
+
+CUresult cuFuncSetAttribute(CUfunction hfunc, CUfunction_attribute attrib, int value) {
+  return call(__func__, [&] {
+    if (attrib == CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES) {
+      require(value >= 0 && value <= kMaxSharedBytes);
+      hfunc->max_shared_bytes = value;
+    } else {
+      require(attrib == CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, CUDA_ERROR_NOT_SUPPORTED);
+      require(value >= -1 && value <= 100);
+    }
+  });
+}
+
+CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction f, void** kernelParams, void** extra) {
+  return call(__func__, [&] {
+    require(f != nullptr && f->context == current_context(), CUDA_ERROR_INVALID_HANDLE);
+    require(config->gridDimY * config->gridDimZ * config->blockDimY * config->blockDimZ == 1 && extra == nullptr,
+            CUDA_ERROR_NOT_SUPPORTED);
+    require(config->gridDimX >= 1 && config->gridDimX <= INT32_MAX);
+    require(config->blockDimX >= 1 && config->blockDimX <= kMaxThreads);
+    require(config->sharedMemBytes <= static_cast<unsigned>(f->max_shared_bytes));
+    require(f->kernel->argument_bytes <= kMaxArgumentBytes);
+    Launch launch{.kernel = f->kernel,
+                  .blocks = static_cast<int>(config->gridDimX),
+                  .threads = static_cast<int>(config->blockDimX),
+                  .shared_bytes = static_cast<int>(config->sharedMemBytes)};
+    // A real kernel may need fewer registers than its cap, but nothing says that it will.
+    const int warps_per_quarter = (launch.threads + 127) / 128;
+    require(warps_per_quarter * qj::gpu::kWarpSize * ((f->kernel->registers + 7) / 8 * 8) <= kRegistersPerQuarter,
+            CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES);
+    for (const CUlaunchAttribute& attribute : std::span(config->attrs, config->numAttrs)) {
+      require(
+          attribute.id == CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION && card(f->context->device).major >= 9,
+          CUDA_ERROR_NOT_SUPPORTED);
+      launch.overlaps_previous = attribute.value.programmaticStreamSerializationAllowed != 0;
+    }
+    std::memcpy(launch.argument.data(), kernelParams[0], f->kernel->argument_bytes);
+    submit(launch, config->hStream);
+  });
+}
+
+CUresult cuTensorMapEncodeTiled(CUtensorMap* tensorMap, CUtensorMapDataType tensorDataType, cuuint32_t tensorRank,
+                                void* globalAddress, const cuuint64_t* globalDim, const cuuint64_t* globalStrides,
+                                const cuuint32_t* boxDim, const cuuint32_t* elementStrides,
+                                CUtensorMapInterleave interleave, CUtensorMapSwizzle swizzle, CUtensorMapL2promotion,
+                                CUtensorMapFloatOOBfill oobFill) {
+  return call(__func__, [&] {
+    require(card(current_context()->device).major >= 9, CUDA_ERROR_NOT_SUPPORTED);
+    require(tensorDataType == CU_TENSOR_MAP_DATA_TYPE_FLOAT16 && tensorRank == 2 && boxDim[0] == 64 &&
+                elementStrides[0] == 1 && elementStrides[1] == 1 && interleave == CU_TENSOR_MAP_INTERLEAVE_NONE &&
+                swizzle == CU_TENSOR_MAP_SWIZZLE_128B && oobFill == CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+            CUDA_ERROR_NOT_SUPPORTED);
+    require(reinterpret_cast<std::uintptr_t>(tensorMap) % 64 == 0);
+    require(globalAddress != nullptr && reinterpret_cast<std::uintptr_t>(globalAddress) % 16 == 0);
+    for (const cuuint64_t extent : std::span(globalDim, 2)) require(extent >= 1 && extent <= 1ULL << 32);
+    require(globalStrides[0] % 16 == 0 && globalStrides[0] < 1ULL << 40 && globalStrides[0] >= globalDim[0] * 2);
+    require(boxDim[1] >= 1 && boxDim[1] <= 256);
+    *tensorMap = {};
+    new (tensorMap) TensorLayout{.first = static_cast<const qj::gpu::u8*>(globalAddress),
+                                 .columns = static_cast<qj::gpu::i64>(globalDim[0]),
+                                 .rows = static_cast<qj::gpu::i64>(globalDim[1]),
+                                 .row_bytes = static_cast<qj::gpu::i64>(globalStrides[0]),
+                                 .box_rows = static_cast<int>(boxDim[1])};
+  });
+}

@@ -1,0 +1,175 @@
+// The stand-in driver's streams, captures, graphs and events.
+#include <chrono>
+#include <utility>
+
+#include "driver/state.hpp"
+
+struct CUgraphExec_st {
+  CUgraph_st graph;
+};
+
+struct CUevent_st {
+  std::optional<std::chrono::steady_clock::time_point> recorded;
+};
+
+namespace qj::emulation {
+namespace {
+
+constexpr std::size_t kLongestQueue = 256;
+
+thread_local CUstreamCaptureMode thread_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
+
+bool is_null(CUstream stream) { return stream == nullptr || stream == CU_STREAM_LEGACY; }
+
+CUstream_st& existing(CUstream stream) {
+  require(state().streams.contains(stream), CUDA_ERROR_INVALID_HANDLE);
+  return *stream;
+}
+
+template <class Predicate>
+void invalidate_captures(CUresult result, const Predicate& conflicts) {
+  bool any = false;
+  for (CUstream stream : state().streams)
+    if (stream->capture && conflicts(*stream)) any = stream->capture->invalidated = true;
+  require(!any, result);
+}
+
+void wait_for(CUstream stream) {
+  if (is_null(stream))
+    use_null_stream();
+  else
+    existing(stream);
+  invalidate_captures(CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED, [&](const CUstream_st& each) { return &each == stream; });
+  run_queue();
+}
+
+}  // namespace
+
+void require_no_capture_forbids() {
+  if (thread_mode == CU_STREAM_CAPTURE_MODE_RELAXED) return;
+  invalidate_captures(CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED, [](const CUstream_st& stream) {
+    if (stream.capture->thread == std::this_thread::get_id())
+      return stream.capture->mode != CU_STREAM_CAPTURE_MODE_RELAXED;
+    return stream.capture->mode == CU_STREAM_CAPTURE_MODE_GLOBAL && thread_mode == CU_STREAM_CAPTURE_MODE_GLOBAL;
+  });
+}
+
+void use_null_stream() {
+  auto* const context = current_context();
+  invalidate_captures(CUDA_ERROR_STREAM_CAPTURE_IMPLICIT,
+                      [&](const CUstream_st& stream) { return stream.blocking && stream.context == context; });
+}
+
+void submit(const Launch& launch, CUstream stream) {
+  if (is_null(stream)) {
+    use_null_stream();
+  } else {
+    require(existing(stream).context == current_context(), CUDA_ERROR_INVALID_HANDLE);
+    if (auto& capture = stream->capture) {
+      require(!capture->invalidated, CUDA_ERROR_STREAM_CAPTURE_INVALIDATED);
+      capture->graph.launches.push_back(launch);
+      capture->graph.launches.front().overlaps_previous = false;
+      return;
+    }
+  }
+  state().queue.push_back(launch);
+  if (std::exchange(state().last_queued_in, stream) != stream) state().queue.back().overlaps_previous = false;
+  if (state().queue.size() == kLongestQueue) run_queue();
+}
+
+void run_queue() { run(std::exchange(state().queue, {})); }
+
+}  // namespace qj::emulation
+
+using namespace qj::emulation;
+
+CUresult cuStreamCreate(CUstream* phStream, unsigned Flags) {
+  return call(__func__, [&] {
+    *phStream = new CUstream_st{current_context(), (Flags & CU_STREAM_NON_BLOCKING) == 0, {}};
+    state().streams.insert(*phStream);
+  });
+}
+
+CUresult cuStreamDestroy(CUstream hStream) {
+  return call(__func__, [&] {
+    require(state().streams.erase(hStream) == 1, CUDA_ERROR_INVALID_HANDLE);
+    delete hStream;
+  });
+}
+
+CUresult cuStreamSynchronize(CUstream hStream) {
+  return call(__func__, [&] {
+    require_no_capture_forbids();
+    wait_for(hStream);
+  });
+}
+
+CUresult cuStreamBeginCapture(CUstream hStream, CUstreamCaptureMode mode) {
+  return call(__func__, [&] {
+    require(!is_null(hStream), CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
+    require(!existing(hStream).capture, CUDA_ERROR_ILLEGAL_STATE);
+    hStream->capture = {mode, std::this_thread::get_id(), false, {}};
+  });
+}
+
+CUresult cuStreamEndCapture(CUstream hStream, CUgraph* phGraph) {
+  return call(__func__, [&] {
+    *phGraph = nullptr;
+    require(existing(hStream).capture.has_value(), CUDA_ERROR_ILLEGAL_STATE);
+    const CUstream_st::Capture capture = *std::exchange(hStream->capture, std::nullopt);
+    require(!capture.invalidated, CUDA_ERROR_STREAM_CAPTURE_INVALIDATED);
+    *phGraph = new CUgraph_st(capture.graph);
+  });
+}
+
+CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode* mode) {
+  return call(__func__, [&] { std::swap(*mode, thread_mode); });
+}
+
+CUresult cuGraphInstantiateWithFlags(CUgraphExec* phGraphExec, CUgraph hGraph, unsigned long long) {
+  return call(__func__, [&] {
+    require(hGraph != nullptr);
+    *phGraphExec = new CUgraphExec_st{*hGraph};
+  });
+}
+
+CUresult cuGraphLaunch(CUgraphExec hGraphExec, CUstream hStream) {
+  return call(__func__, [&] {
+    for (const Launch& launch : hGraphExec->graph.launches) submit(launch, hStream);
+  });
+}
+
+CUresult cuGraphDestroy(CUgraph hGraph) {
+  return call(__func__, [&] { delete hGraph; });
+}
+
+CUresult cuGraphExecDestroy(CUgraphExec hGraphExec) {
+  return call(__func__, [&] { delete hGraphExec; });
+}
+
+CUresult cuEventCreate(CUevent* phEvent, unsigned) {
+  return call(__func__, [&] {
+    current_context();
+    *phEvent = new CUevent_st;
+  });
+}
+
+CUresult cuEventDestroy(CUevent hEvent) {
+  return call(__func__, [&] { delete hEvent; });
+}
+
+CUresult cuEventRecord(CUevent hEvent, CUstream hStream) {
+  return call(__func__, [&] {
+    wait_for(hStream);
+    hEvent->recorded = std::chrono::steady_clock::now();
+  });
+}
+
+#undef cuEventElapsedTime  // the library asks for the symbol that every driver has
+extern "C" [[gnu::visibility("default")]] CUresult cuEventElapsedTime(float* pMilliseconds, CUevent hStart,
+                                                                      CUevent hEnd) {
+  return call(__func__, [&] {
+    require(hStart->recorded && hEnd->recorded, CUDA_ERROR_INVALID_HANDLE);
+    *pMilliseconds = std::chrono::duration<float, std::milli>(*hEnd->recorded - *hStart->recorded).count();
+  });
+}

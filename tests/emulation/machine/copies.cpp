@@ -1,0 +1,99 @@
+// The instructions for barriers in shared memory and asynchronous copies.
+#include <algorithm>
+#include <cstdint>
+#include <cstring>
+
+#include "machine/block.hpp"
+#include "machine/faults.hpp"
+
+namespace qj::emulation {
+namespace {
+
+constexpr int kPiece = SharedMemory::kPiece;
+
+SharedMemory& shared() { return Block::current().shared(); }
+
+void check_source(const char* what, const void* from) {
+  if (reinterpret_cast<std::uintptr_t>(from) % kPiece != 0)
+    fail(fmt::format("{}: the source {} is misaligned", what, from));
+}
+
+gpu::u8* start_counted_copy(SharedMemory::Range to, const gpu::Barrier& place) {
+  SharedMemory::Barrier& barrier = shared().barrier(place);
+  if (barrier.unpublished_by >= 0) fail("a copy counts into a barrier before publish_barriers");
+  barrier.copies.push_back(to);
+  return shared().start_copy(to);
+}
+
+}  // namespace
+
+void copy_bulk(void* to, const void* from, int bytes, gpu::Barrier& barrier) {
+  if (bytes <= 0 || bytes % kPiece != 0) fail(fmt::format("copy_bulk of {} bytes", bytes));
+  check_source("copy_bulk", from);
+  std::memcpy(start_counted_copy(shared().range("copy_bulk", to, bytes, kPiece), barrier), from, bytes);
+}
+
+}  // namespace qj::emulation
+
+namespace qj::gpu {
+
+using namespace emulation;
+
+u32 shared_address(const void* pointer) {
+  return SharedMemory::kFirstAddress + shared().range("shared_address", pointer, 0, 1).offset;
+}
+
+void barrier_init(Barrier& barrier, int arrivals) { shared().init(barrier, arrivals, position.thread); }
+void publish_barriers() { shared().publish(position.thread); }
+void barrier_arrive(Barrier& barrier) { SharedMemory::arrive(shared().barrier(barrier)); }
+
+void barrier_arrive_expecting(Barrier& barrier, int bytes) {
+  shared().barrier(barrier).missing_bytes += bytes;
+  barrier_arrive(barrier);
+}
+
+void barrier_wait(Barrier& barrier, u32 parity) {
+  if (parity > 1) fail(fmt::format("barrier_wait for parity {}", parity));
+  SharedMemory& memory = shared();
+  SharedMemory::Barrier& state = memory.barrier(barrier);
+  Block::current().wait("barrier_wait", [&] { return memory.poll(state, parity); }, &barrier);
+}
+
+void copy_box(void* to, const TensorMap& map, int column, int row, Barrier& barrier) {
+  constexpr int kRowBytes = 128;
+  const auto& argument = Block::current().launch().argument;
+  const auto* const place = reinterpret_cast<const u8*>(&map);
+  if (place < argument.data() || place >= argument.data() + argument.size())
+    fail("copy_box: the tensor map is a copy, and not the kernel's argument itself");
+  const auto& tensor = *reinterpret_cast<const TensorLayout*>(place);
+  if (tensor.mark != TensorLayout::kMark) fail("copy_box: the tensor map was never encoded");
+  if (column * sizeof(Half) % kPiece != 0) fail(fmt::format("copy_box: column {} is misaligned", column));
+
+  const auto box = shared().range("copy_box", to, static_cast<std::size_t>(tensor.box_rows) * kRowBytes, kRowBytes);
+  u8* const staged = start_counted_copy(box, barrier);
+  std::memset(staged, 0, box.bytes);
+  for (std::size_t at = 0; at < box.bytes; at += kPiece) {
+    const i64 y = row + static_cast<i64>(at / kRowBytes);
+    const i64 x = column + static_cast<i64>(at % kRowBytes / sizeof(Half));
+    if (y < 0 || y >= tensor.rows || x < 0 || x >= tensor.columns) continue;
+    std::memcpy(staged + (swizzle(box.offset + at) - box.offset),
+                tensor.first + y * tensor.row_bytes + x * sizeof(Half),
+                std::min<std::size_t>(kPiece, (tensor.columns - x) * sizeof(Half)));
+  }
+}
+
+void copy_16(void* to, const void* from, int bytes) {
+  if (bytes < 0 || bytes > kPiece) fail(fmt::format("copy_16 of {} bytes", bytes));
+  check_source("copy_16", from);
+  const SharedMemory::Range piece = shared().range("copy_16", to, kPiece, kPiece);
+  Block::current().thread().small_copies.issued.push_back(piece);
+  u8* const staged = shared().start_copy(piece);
+  std::fill(std::copy_n(static_cast<const u8*>(from), bytes, staged), staged + kPiece, 0);
+}
+
+void barrier_arrive_after_copies(Barrier& barrier) {
+  SharedMemory::SmallCopies& copies = Block::current().thread().small_copies;
+  shared().barrier(barrier).arrivals_after_copies.emplace_back(&copies, copies.issued.size());
+}
+
+}  // namespace qj::gpu

@@ -1,0 +1,116 @@
+#include "machine/shared_memory.hpp"
+
+#include <algorithm>
+#include <cstring>
+
+#include "machine/faults.hpp"
+
+namespace qj::emulation {
+namespace {
+
+constexpr gpu::u64 kBarrierMark = 0x726569727261626d;  // fills a barrier's own bytes, to show if they are overwritten
+constexpr int kMaxCount = (1 << 20) - 1;               // of a barrier's arrivals, and of its bytes
+
+void end_phase_if_complete(SharedMemory::Barrier& barrier) {
+  if (barrier.missing_arrivals != 0 || barrier.missing_bytes != 0) return;
+  barrier.parity ^= 1;
+  barrier.missing_arrivals = barrier.arrivals;
+}
+
+}  // namespace
+
+SharedMemory::SharedMemory(std::size_t bytes)
+    : memory_("shared memory", bytes, kFirstAddress), staged_(bytes), in_flight_(bytes / kPiece + 1) {}
+
+void SharedMemory::reset() {
+  memory_.fill_with_garbage();
+  barriers_.clear();
+}
+
+void SharedMemory::check_idle() const {
+  if (const auto piece = std::ranges::find(in_flight_, 1); piece != in_flight_.end())
+    fail(fmt::format("the block ended with a copy in flight to offset {}", (piece - in_flight_.begin()) * kPiece));
+}
+
+std::string SharedMemory::describe_barriers() const {
+  std::string text;
+  for (const auto& [offset, barrier] : barriers_)
+    text +=
+        fmt::format("\n  the barrier at offset {} is in a phase of parity {}, and lacks {} of {} arrivals and {} bytes",
+                    offset, barrier.parity, barrier.missing_arrivals, barrier.arrivals, barrier.missing_bytes);
+  return text;
+}
+
+SharedMemory::Range SharedMemory::range(const char* what, const void* first, std::size_t bytes,
+                                        std::size_t alignment) const {
+  const std::ptrdiff_t offset = static_cast<const gpu::u8*>(first) - data();
+  if (!memory_.holds(first, bytes))
+    fail(fmt::format("{}: {} bytes at offset {} are outside the {} bytes of shared memory", what, bytes, offset,
+                     memory_.size()));
+  if (offset % alignment != 0) fail(fmt::format("{}: offset {} is misaligned for {} bytes", what, offset, alignment));
+  return {static_cast<std::size_t>(offset), bytes};
+}
+
+gpu::u8* SharedMemory::start_copy(Range to) {
+  for (std::size_t offset = to.offset; offset < to.offset + to.bytes; offset += kPiece) {
+    if (in_flight(offset)) fail(fmt::format("a second copy to offset {} began before the first was awaited", offset));
+    in_flight_[offset / kPiece] = 1;
+  }
+  std::memset(data() + to.offset, kGarbage, to.bytes);
+  return &staged_[to.offset];
+}
+
+void SharedMemory::land(Range range) {
+  gpu::u8* const to = data() + range.offset;
+  if (std::count(to, to + range.bytes, kGarbage) != static_cast<std::ptrdiff_t>(range.bytes))
+    fail(fmt::format("a thread wrote where a copy to offset {} was in flight", range.offset));
+  std::memcpy(to, &staged_[range.offset], range.bytes);
+  std::memset(&in_flight_[range.offset / kPiece], 0, range.bytes / kPiece);
+}
+
+void SharedMemory::init(gpu::Barrier& place, int arrivals, int thread) {
+  if (arrivals < 1 || arrivals > kMaxCount) fail(fmt::format("barrier_init with {} arrivals", arrivals));
+  Barrier& barrier = barriers_[range("barrier_init", &place, sizeof place, sizeof place).offset] = {};
+  barrier.arrivals = barrier.missing_arrivals = arrivals;
+  barrier.unpublished_by = thread;
+  place.state = kBarrierMark;
+}
+
+void SharedMemory::publish(int thread) {
+  for (auto& [offset, barrier] : barriers_)
+    if (barrier.unpublished_by == thread) barrier.unpublished_by = -1;
+}
+
+SharedMemory::Barrier& SharedMemory::barrier(const gpu::Barrier& place) {
+  const std::size_t offset = range("a barrier", &place, sizeof place, sizeof place).offset;
+  if (place.state != kBarrierMark)
+    fail(fmt::format("the barrier at offset {} is not yet initialised, or was overwritten", offset));
+  return barriers_.at(offset);
+}
+
+void SharedMemory::arrive(Barrier& barrier) {
+  if (barrier.missing_bytes > kMaxCount) fail(fmt::format("a barrier expects {} bytes", barrier.missing_bytes));
+  if (barrier.missing_arrivals == 0)
+    fail("an arrival at a barrier whose phase has all its arrivals, and was not awaited");
+  --barrier.missing_arrivals;
+  end_phase_if_complete(barrier);
+}
+
+bool SharedMemory::poll(Barrier& barrier, gpu::u32 parity) {
+  if (barrier.parity != parity) return true;
+  if (barrier.missing_arrivals > static_cast<int>(barrier.arrivals_after_copies.size())) return false;
+  for (const Range copy : barrier.copies) {
+    land(copy);
+    barrier.missing_bytes -= static_cast<gpu::i64>(copy.bytes);
+  }
+  barrier.copies.clear();
+  end_phase_if_complete(barrier);
+  for (const auto& [copies, count] : barrier.arrivals_after_copies) {
+    for (; copies->landed < count; ++copies->landed) land(copies->issued[copies->landed]);
+    arrive(barrier);
+  }
+  barrier.arrivals_after_copies.clear();
+  return barrier.parity != parity;
+}
+
+}  // namespace qj::emulation

@@ -1,0 +1,76 @@
+// templates/primitives.cuh for the CPU. With this header in its place, the host compiler builds the same kernels.
+#pragma once
+
+#include "machine/instructions.hpp"
+#include "types.cuh"
+
+#define QJ_DEVICE inline
+#define QJ_TABLE const
+#define QJ_UNROLL
+#define QJ_NO_UNROLL
+
+#define QJ_KERNEL(name, registers, Arguments)                                                 \
+  static void name##_body(const Arguments& arguments);                                        \
+  extern "C" [[gnu::visibility("default")]] const qj::emulation::KernelImage name{            \
+      #name, registers, sizeof(Arguments),                                                    \
+      [](const void* arguments) { name##_body(*static_cast<const Arguments*>(arguments)); }}; \
+  static void name##_body(const Arguments& arguments)
+
+namespace qj::gpu {
+
+// Primitives that are not here are in machine/instructions.hpp, under the same names.
+
+inline int thread_index() { return emulation::position.thread; }
+inline int block_index() { return emulation::position.block; }
+inline int block_count() { return emulation::position.blocks; }
+inline u8* shared_memory() { return emulation::position.shared; }
+
+template <int kRegisters>
+void shrink_registers() {
+  emulation::set_registers(kRegisters, false);
+}
+template <int kRegisters>
+void grow_registers() {
+  emulation::set_registers(kRegisters, true);
+}
+
+/// The machine assumes the worst: that every kernel allowed the next as soon as it started.
+inline void allow_next_kernel() {}
+
+inline u32 bits_of(float value) { return __builtin_bit_cast(u32, value); }
+inline float float_of(u32 bits) { return __builtin_bit_cast(float, bits); }
+inline u32 select_bits(u32 mask, u32 chosen, u32 others) { return (chosen & mask) | (others & ~mask); }
+inline u32 mask_and_flip(u32 value, u32 mask, u32 flip) { return (value & mask) ^ flip; }
+
+template <int kHalf>
+Half2 broadcast(Half2 pair) {
+  return (pair >> 16 * kHalf & 0xffff) * 0x10001;
+}
+
+inline Vector<float, 4> load_once(const Vector<float, 4>* from) { return *from; }
+
+template <bool kStreaming>
+void copy_bulk(void* to, const void* from, int bytes, Barrier& barrier) {
+  emulation::copy_bulk(to, from, bytes, barrier);
+}
+inline void prefetch_map(const TensorMap&) {}
+
+template <int kColumns>
+void wgmma(float (&sums)[kColumns / 2], const Fragment& a, u64 b);
+
+#define QJ_DEFINE_WGMMA(columns, ...)                                                 \
+  template <>                                                                         \
+  inline void wgmma<columns>(float(&sums)[(columns) / 2], const Fragment& a, u64 b) { \
+    emulation::start_wgmma(sums, columns, a, b);                                      \
+  }
+
+inline void wgmma_fence() {}
+template <int kPending>
+void wgmma_wait() {
+  emulation::wait_for_wgmma(kPending);
+}
+
+inline void pin(u32&) {}
+inline void pin(float&) {}
+
+}  // namespace qj::gpu
