@@ -7,16 +7,13 @@
 #include <utility>
 
 #include "runtime/cuda/gpu.hpp"
+#include "runtime/cuda/kernels.hpp"
 #include "runtime/cuda/measure.hpp"
 #include "runtime/cuda/nvrtc.hpp"
 #include "runtime/error.hpp"
 #include "runtime/library.hpp"
 
 namespace qj::cuda {
-
-std::vector<std::unique_ptr<Kernel>> prepare(const Gpu& gpu, std::span<const Request> requests);
-std::vector<std::string> plans(const Gpu& gpu, const Problem& problem, std::int64_t tokens);
-
 namespace {
 
 CUdeviceptr address_of(const void* memory) { return reinterpret_cast<CUdeviceptr>(memory); }
