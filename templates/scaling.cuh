@@ -35,7 +35,8 @@ struct TokenScale {
 template <class Weights, int kSlack>
 class RowGain {
  public:
-  QJ_DEVICE explicit RowGain(Float2 peak = {}) : binade_{binade_of<kLeast>(peak.x), binade_of<kLeast>(peak.y)} {}
+  QJ_DEVICE RowGain() : RowGain(Float2{0, 0}) {}
+  QJ_DEVICE explicit RowGain(Float2 peak) : binade_{binade_of<kLeast>(peak.x), binade_of<kLeast>(peak.y)} {}
 
   [[nodiscard]] QJ_DEVICE Float2 gain() const {
     return {divide_by_binade<kTop>(binade_.x), divide_by_binade<kTop>(binade_.y)};
