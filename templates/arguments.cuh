@@ -65,7 +65,8 @@ struct DequantizeArguments {
   int k;
   const int* chosen_rows;  // or null
   int chosen_count;
-  Output y;
+  void* values;
+  i64 stride;
 };
 
 }  // namespace qj::gpu

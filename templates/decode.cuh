@@ -184,7 +184,7 @@ QJ_DEVICE void decode(const MatmulArguments& arguments) {
       Float2 sum = shared.sums[0][i];
       QJ_UNROLL
       for (int other = 1; other < Plan::kWarps; ++other) sum = sum + shared.sums[other][i];
-      if (token < arguments.x.tokens) writer.write(token, sum);
+      if (token < arguments.x.tokens) writer.write(sum, token);
     }
   }
 }

@@ -27,6 +27,7 @@ QJ_DEVICE void dequantize(const DequantizeArguments& arguments) {
   };
   auto& shared = shared_as<Shared, Plan::kSharedBytes>();
   const WeightMatrix& matrix = arguments.weights;
+  const Output y{arguments.values, arguments.stride, nullptr, false};
   const bool choosing = arguments.chosen_rows != nullptr;
   const int warp = warp_index();
   const int lane = lane_index();
@@ -59,16 +60,10 @@ QJ_DEVICE void dequantize(const DequantizeArguments& arguments) {
       QJ_UNROLL
       for (int pair = 0; pair < 2 * kChunkSteps; ++pair) {
         const int k = k_tile * Weights::kTileK + chunk.kValue * kChunkK + k_of_pair(pair, lane % 4, Weights::kRun);
-        const PairWriter<typename Plan::Out> writer(arguments.y, k, arguments.k);
+        const PairWriter<typename Plan::Out> writer(y, k, arguments.k);
         QJ_UNROLL
-        for (int parity = 0; parity < 2; ++parity) {
-          if (lines[parity] < 0) continue;
-          const Float2 values = exists ? weights[pair / 2][pair % 2 * 2 + parity] : Float2{};
-          if (writer.plain())
-            writer.write_plain(lines[parity], values);
-          else
-            writer.write(lines[parity], values);
-        }
+        for (int parity = 0; parity < 2; ++parity)
+          if (lines[parity] >= 0) writer.write(exists ? weights[pair / 2][pair % 2 * 2 + parity] : Float2{}, lines[parity]);
       }
     });
     ring.refill(source);

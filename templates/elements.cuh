@@ -60,33 +60,54 @@ QJ_DEVICE void store(float* to, float value) { *to = value; }
 QJ_DEVICE void store(Half* to, float value) { to->bits = static_cast<u16>(to_half2({value, 0})); }
 QJ_DEVICE void store(BFloat* to, float value) { to->bits = static_cast<u16>(to_bfloat2({value, 0})); }
 
-/// Writes two neighbouring columns of one line of a result that is `columns` wide.
+/// Writes two neighbouring columns of a result that is `columns` wide, with bias and beta.
 template <class T>
 class PairWriter {
  public:
   QJ_DEVICE PairWriter(const Output& y, int column, int columns)
-      : y_(y), first_(static_cast<T*>(y.values) + column), count_(columns - column) {
+      : y_(y),
+        first_(static_cast<T*>(y.values) + column),
+        count_(columns - column),
+        paired_(count_ > 1 && rows_aligned<T, 2>(y.values, y.stride)) {
     if (y.bias != nullptr) bias_ = {count_ > 0 ? y.bias[column] : 0, count_ > 1 ? y.bias[column + 1] : 0};
   }
 
-  /// Whether write_plain may stand in for write.
-  [[nodiscard]] QJ_DEVICE bool plain() const {
-    return count_ > 1 && !y_.accumulate && rows_aligned<T, 2>(y_.values, y_.stride);
+  /// Writes pairs[i] to line first + offset(i), if that is before `lines`. Any reads of the result all come first, so
+  /// that they wait for memory together.
+  template <int kCount, class Offset>
+  QJ_DEVICE void write(Float2 (&pairs)[kCount], int first, Offset offset, int lines) const {
+    T* const start = first_ + first * y_.stride;
+    const auto for_each_line = [&](int columns_needed, auto visit) {
+      const int left = count_ >= columns_needed ? lines - first : 0;
+      QJ_UNROLL
+      for (int i = 0; i < kCount; ++i)
+        if (offset(i) < left) visit(start + offset(i) * y_.stride, pairs[i]);
+    };
+    QJ_UNROLL
+    for (Float2& pair : pairs) pair = pair + bias_;
+    if (y_.accumulate) {
+      for_each_line(1, [](const T* line, Float2& pair) { pair.x += widen(line[0]); });
+      for_each_line(2, [](const T* line, Float2& pair) { pair.y += widen(line[1]); });
+    }
+    if (paired_) {
+      for_each_line(0, [](T* line, Float2 pair) { store_pair(line, pair); });
+    } else {
+      for_each_line(1, [](T* line, Float2 pair) { store(line, pair.x); });
+      for_each_line(2, [](T* line, Float2 pair) { store(line + 1, pair.y); });
+    }
   }
 
-  QJ_DEVICE void write_plain(int line, Float2 pair) const { store_pair(first_ + line * y_.stride, pair + bias_); }
-
-  QJ_DEVICE void write(int line, Float2 pair) const {
-    T* const to = first_ + line * y_.stride;
-    pair = pair + bias_;
-    if (count_ > 0) store(to, y_.accumulate ? pair.x + widen(to[0]) : pair.x);
-    if (count_ > 1) store(to + 1, y_.accumulate ? pair.y + widen(to[1]) : pair.y);
+  QJ_DEVICE void write(Float2 pair, int line) const {
+    Float2 pairs[1] = {pair};
+    write(
+        pairs, line, [](int /*i*/) { return 0; }, line + 1);
   }
 
  private:
   const Output& y_;
   T* first_;
   int count_;
+  bool paired_;
   Float2 bias_{-0.0F, -0.0F};  // the one addend that leaves the sign of a zero alone
 };
 

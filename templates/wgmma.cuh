@@ -214,25 +214,30 @@ struct Wgmma {
     }
 
     QJ_DEVICE void write(int first_token, int first_row) {
+      constexpr int kBatch = Plan::kTokens % 32 == 0 ? 8 : 2;  // of the thread's tokens
+      const auto offset = [](int i) { return i / 2 * 8 + i % 2; };
+      u32 lane = lane_;
+      pin(lane);  // or all that follows from it is worked out before the main loop, and held in registers
+      const int own = static_cast<int>(lane % 4 * 2);
+      const auto writer = [&](int slab) {
+        return PairWriter<typename Plan::Out>(arguments_.y, first_row + slab * kTileRows + static_cast<int>(lane / 4 * 2),
+                                              arguments_.weights.rows);
+      };
+      const PairWriter<typename Plan::Out> writers[2] = {writer(0), writer(Plan::kSlabs - 1)};
       QJ_UNROLL
-      for (int slab = 0; slab < Plan::kSlabs; ++slab) {
-        const PairWriter<typename Plan::Out> writer(arguments_.y, first_row + slab * kTileRows + lane_ / 4 * 2,
-                                                    arguments_.weights.rows);
-        if (!any_lane(!writer.plain()))
-          for_each_token(slab, first_token, [&](int token, Float2 pair) { writer.write_plain(token, pair); });
-        else
-          for_each_token(slab, first_token, [&](int token, Float2 pair) { writer.write(token, pair); });
-      }
-    }
-
-    template <class Visit>
-    QJ_DEVICE void for_each_token(int slab, int first_token, Visit visit) const {
-      QJ_UNROLL
-      for (int i = 0; i < Plan::kTokens / 4; ++i) {
-        const int column = i / 2 * 8 + lane_ % 4 * 2 + i % 2;
-        const float factor = shuffle(token_factors_[i / 8], column % kWarpSize);
-        const float* const sums = sums_ + slab * kSlabSums + i / 2 * 4 + i % 2;
-        if (first_token + column < arguments_.x.tokens) visit(first_token + column, Float2{sums[0], sums[2]} * factor);
+      for (int token = 0; token < Plan::kTokens; token += 4 * kBatch) {
+        float factors[kBatch];
+        QJ_UNROLL
+        for (int i = 0; i < kBatch; ++i)
+          factors[i] = shuffle(token_factors_[token / kWarpSize], token % kWarpSize + offset(i) + own);
+        QJ_UNROLL
+        for (int slab = 0; slab < Plan::kSlabs; ++slab) {
+          const float* const sums = sums_ + slab * kSlabSums + token / 2;
+          Float2 pairs[kBatch];
+          QJ_UNROLL
+          for (int i = 0; i < kBatch; ++i) pairs[i] = Float2{sums[i / 2 * 4 + i % 2], sums[i / 2 * 4 + i % 2 + 2]} * factors[i];
+          writers[slab].write(pairs, first_token + token + own, offset, arguments_.x.tokens);
+        }
       }
     }
 

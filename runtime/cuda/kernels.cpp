@@ -44,7 +44,8 @@ class GpuKernel final : public Kernel {
         .k = static_cast<int>(problem_.k),
         .chosen_rows = args.rows,
         .chosen_count = static_cast<int>(args.row_count),
-        .y = {.values = args.y, .stride = args.y_stride, .bias = nullptr, .accumulate = false}};
+        .values = args.y,
+        .stride = args.y_stride};
     const std::int64_t jobs = tiles(args.rows != nullptr ? args.row_count : arguments.weights.row_tiles());
     run(ceil_div(jobs, function_.threads / gpu::kWarpSize), &arguments, stream);
   }
