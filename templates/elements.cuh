@@ -51,14 +51,30 @@ QJ_DEVICE void load_vectors(Vector<T, kCount> (&to)[kVectors], const T* row, int
   }
 }
 
-// `to` is aligned to the pair.
-QJ_DEVICE void store_pair(float* to, Float2 pair) { *reinterpret_cast<Float2*>(to) = pair; }
-QJ_DEVICE void store_pair(Half* to, Float2 pair) { *reinterpret_cast<u32*>(to) = to_half2(pair); }
-QJ_DEVICE void store_pair(BFloat* to, Float2 pair) { *reinterpret_cast<u32*>(to) = to_bfloat2(pair); }
+/// How an element type is held in registers on its way to memory and back.
+template <class T>
+struct Element;
 
-QJ_DEVICE void store(float* to, float value) { *to = value; }
-QJ_DEVICE void store(Half* to, float value) { to->bits = static_cast<u16>(to_half2({value, 0})); }
-QJ_DEVICE void store(BFloat* to, float value) { to->bits = static_cast<u16>(to_bfloat2({value, 0})); }
+template <>
+struct Element<float> {
+  QJ_DEVICE static Float2 pair(Float2 values) { return values; }
+  QJ_DEVICE static u32 first(Float2 pair) { return bits_of(pair.x); }
+  QJ_DEVICE static u32 second(Float2 pair) { return bits_of(pair.y); }
+  QJ_DEVICE static float value(u32 bits) { return float_of(bits); }
+};
+
+template <class T, u32 (*kRound)(Float2)>
+struct NarrowElement {
+  QJ_DEVICE static u32 pair(Float2 values) { return kRound(values); }
+  QJ_DEVICE static u16 first(u32 pair) { return static_cast<u16>(pair); }
+  QJ_DEVICE static u16 second(u32 pair) { return static_cast<u16>(pair >> 16); }
+  QJ_DEVICE static float value(u32 bits) { return widen(T{static_cast<u16>(bits)}); }
+};
+
+template <>
+struct Element<Half> : NarrowElement<Half, to_half2> {};
+template <>
+struct Element<BFloat> : NarrowElement<BFloat, to_bfloat2> {};
 
 /// Writes two neighbouring columns of a result that is `columns` wide, with bias and beta.
 template <class T>
@@ -68,7 +84,7 @@ class PairWriter {
       : y_(y),
         first_(static_cast<T*>(y.values) + column),
         count_(columns - column),
-        paired_(count_ > 1 && rows_aligned<T, 2>(y.values, y.stride)) {
+        paired_(columns % 2 == 0 && rows_aligned<T, 2>(y.values, y.stride)) {
     if (y.bias != nullptr) bias_ = {count_ > 0 ? y.bias[column] : 0, count_ > 1 ? y.bias[column + 1] : 0};
   }
 
@@ -77,23 +93,27 @@ class PairWriter {
   template <int kCount, class Offset>
   QJ_DEVICE void write(Float2 (&pairs)[kCount], int first, Offset offset, int lines) const {
     T* const start = first_ + first * y_.stride;
-    const auto for_each_line = [&](int columns_needed, auto visit) {
-      const int left = count_ >= columns_needed ? lines - first : 0;
-      QJ_UNROLL
-      for (int i = 0; i < kCount; ++i)
-        if (offset(i) < left) visit(start + offset(i) * y_.stride, pairs[i]);
-    };
+    const auto line = [&](int i) { return start + offset(i) * y_.stride; };
+    const int first_column_lines = count_ > 0 ? lines - first : 0;
+    const int second_column_lines = count_ > 1 ? lines - first : 0;
     QJ_UNROLL
     for (Float2& pair : pairs) pair = pair + bias_;
     if (y_.accumulate) {
-      for_each_line(1, [](const T* line, Float2& pair) { pair.x += widen(line[0]); });
-      for_each_line(2, [](const T* line, Float2& pair) { pair.y += widen(line[1]); });
+      QJ_UNROLL
+      for (int i = 0; i < kCount; ++i)
+        pairs[i] = pairs[i] + Float2{Element<T>::value(load_if(offset(i) < first_column_lines, line(i))),
+                                     Element<T>::value(load_if(offset(i) < second_column_lines, line(i) + 1))};
     }
     if (paired_) {
-      for_each_line(0, [](T* line, Float2 pair) { store_pair(line, pair); });
+      QJ_UNROLL
+      for (int i = 0; i < kCount; ++i) store_if(offset(i) < first_column_lines, line(i), Element<T>::pair(pairs[i]));
     } else {
-      for_each_line(1, [](T* line, Float2 pair) { store(line, pair.x); });
-      for_each_line(2, [](T* line, Float2 pair) { store(line + 1, pair.y); });
+      QJ_UNROLL
+      for (int i = 0; i < kCount; ++i) {
+        const auto pair = Element<T>::pair(pairs[i]);
+        store_if(offset(i) < first_column_lines, line(i), Element<T>::first(pair));
+        store_if(offset(i) < second_column_lines, line(i) + 1, Element<T>::second(pair));
+      }
     }
   }
 

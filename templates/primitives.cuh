@@ -32,20 +32,17 @@ QJ_DEVICE u32 shared_address(const void* pointer) { return static_cast<u32>(__cv
 QJ_DEVICE void sync_warp() { __syncwarp(); }
 QJ_DEVICE void sync_block() { __syncthreads(); }
 
-/// Waits for `threads` threads, in whole warps, at one of the named barriers 1 to 15. True if `vote` was for any.
-QJ_DEVICE bool sync_threads(int barrier, int threads, bool vote) {
-  u32 any;
-  asm volatile("{.reg .pred p; setp.ne.u32 p, %3, 0; bar.red.or.pred p, %1, %2, p; selp.u32 %0, 1, 0, p;}"
-               : "=r"(any)
-               : "r"(barrier), "r"(threads), "r"(u32{vote})
-               : "memory");
-  return any != 0;
-}
-
 // All 32 lanes take part in these.
 QJ_DEVICE u32 shuffle(u32 value, int lane) { return __shfl_sync(~0U, value, lane); }
 QJ_DEVICE u32 shuffle_xor(u32 value, int mask) { return __shfl_xor_sync(~0U, value, mask); }
 QJ_DEVICE bool any_lane(bool vote) { return __any_sync(~0U, vote) != 0; }
+
+/// True in one lane. Unlike a test of the lane's index, it tells the assembler that a copy is issued just once.
+QJ_DEVICE bool elect_one() {
+  u32 elected;
+  asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p;}" : "=r"(elected));
+  return elected != 0;
+}
 
 /// Every thread of a warpgroup gives up registers, or takes those given up.
 template <int kRegisters>
@@ -131,6 +128,29 @@ QJ_DEVICE u32 to_bfloat2(Float2 pair) {
   u32 result;
   asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(result) : "f"(pair.x), "f"(pair.y));
   return result;
+}
+
+// ---- Global memory, where `wanted`. An epilogue has hundreds of these, and as branches they double its compile time.
+
+QJ_DEVICE void store_if(bool wanted, void* to, u16 value) {
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.u16 [%1], %2;}" ::"r"(u32{wanted}), "l"(to), "h"(value));
+}
+QJ_DEVICE void store_if(bool wanted, void* to, u32 value) {
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.u32 [%1], %2;}" ::"r"(u32{wanted}), "l"(to), "r"(value));
+}
+QJ_DEVICE void store_if(bool wanted, void* to, Float2 value) {
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.v2.f32 [%1], {%2, %3};}" ::"r"(u32{wanted}), "l"(to),
+               "f"(value.x), "f"(value.y));
+}
+
+/// The bits of a T of 2 or 4 bytes, or else zero.
+template <class T>
+QJ_DEVICE u32 load_if(bool wanted, const T* from) {
+  u32 bits = 0;
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %1, 0; @p ld.global.u%3 %0, [%2];}"
+               : "+r"(bits)
+               : "r"(u32{wanted}), "l"(from), "n"(8 * sizeof(T)));
+  return bits;
 }
 
 // ---- Memory shared between blocks

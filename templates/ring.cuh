@@ -31,8 +31,10 @@ class WeightRing {
 
   QJ_DEVICE WeightRing(Storage& storage, const WeightMatrix& matrix, int lane)
       : storage_(storage), matrix_(matrix), lane_(lane) {
-    if (lane < kDepth) barrier_init(storage.full[lane], Tile::kArrivals);
-    publish_barriers();
+    if (elect_one()) {
+      for (Barrier& full : storage.full) barrier_init(full, Tile::kArrivals);
+      publish_barriers();
+    }
     sync_warp();
   }
 
@@ -71,8 +73,8 @@ class WeightRing {
 };
 
 /// The warp's index, in a form that the compiler knows to be the same in every lane.
-QJ_DEVICE int warp_index() { return static_cast<int>(shuffle(static_cast<u32>(thread_index() / kWarpSize), 0)); }
-QJ_DEVICE int lane_index() { return thread_index() % kWarpSize; }
+QJ_DEVICE int warp_index() { return static_cast<int>(shuffle(static_cast<u32>(thread_index()) / kWarpSize, 0)); }
+QJ_DEVICE int lane_index() { return thread_index() & (kWarpSize - 1); }
 
 /// The block's shared memory as a Layout, which must fit the kBytes that the launch gives it.
 template <class Layout, int kBytes>

@@ -68,8 +68,8 @@ QJ_DEVICE void stage(const StageArguments& arguments) {
         if constexpr (Plan::kRun == 2) {
           *reinterpret_cast<Vector<Half2, 2>*>(staged + k) = {{to_half2(low), to_half2(high)}};
         } else {
-          store_pair(staged + staged_position<Plan::kRun>(k), low);
-          store_pair(staged + staged_position<Plan::kRun>(k + 2), high);
+          *reinterpret_cast<Half2*>(staged + staged_position<Plan::kRun>(k)) = to_half2(low);
+          *reinterpret_cast<Half2*>(staged + staged_position<Plan::kRun>(k + 2)) = to_half2(high);
         }
       }
     }

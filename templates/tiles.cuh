@@ -23,8 +23,8 @@ class PackedTile {
 
   /// A whole warp calls this, for kCount tiles that are neighbours in their rows.
   template <int kCount, bool kStreaming>
-  QJ_DEVICE static void fetch(u8* to, const WeightMatrix& matrix, TileIndex first, int lane, Barrier& full) {
-    if (lane != 0) return;
+  QJ_DEVICE static void fetch(u8* to, const WeightMatrix& matrix, TileIndex first, int /*lane*/, Barrier& full) {
+    if (!elect_one()) return;
     barrier_arrive_expecting(full, kCount * kBytes);
     QJ_UNROLL
     for (int i = 0; i < kCount; ++i) {

@@ -255,18 +255,18 @@ struct Wgmma {
   QJ_DEVICE static void run(const MatmulArguments& arguments) {
     auto& shared = shared_as<Shared, Plan::kSharedBytes>();
     allow_next_kernel();
-    if (thread_index() < Plan::kStages) {
-      barrier_init(shared.full[thread_index()], 1);
-      barrier_init(shared.free[thread_index()], kWarps);
+    const int warp = warp_index();
+    if (warp == kWarps && elect_one()) {
+      for (Barrier& full : shared.full) barrier_init(full, 1);
+      for (Barrier& free : shared.free) barrier_init(free, kWarps);
       publish_barriers();
     }
     shared.codebook.load(Plan::kThreads);
     sync_block();
 
-    const int warp = warp_index();
     if (warp >= kWarps) {
       if constexpr (Plan::kConsumerRegisters > 0) shrink_registers<Plan::kProducerRegisters>();
-      if (thread_index() == kWarps * kWarpSize) produce(arguments, shared);
+      if (warp == kWarps && elect_one()) produce(arguments, shared);
     } else {
       if constexpr (Plan::kConsumerRegisters > 0) grow_registers<Plan::kConsumerRegisters>();
       Consumer(arguments, shared, warp).run();
