@@ -47,6 +47,19 @@ Half2 broadcast(Half2 pair) {
   return (pair >> 16 * kHalf & 0xffff) * 0x10001;
 }
 
+/// The hardware may elect any lane, so this is not the first.
+inline bool elect_one() { return thread_index() % kWarpSize == 5; }
+
+template <class T>
+void store_if(bool wanted, void* to, T value) {
+  if (wanted) *static_cast<T*>(to) = value;
+}
+template <class T>
+u32 load_if(bool wanted, const T* from) {
+  if (!wanted) return 0;
+  return sizeof(T) == 2 ? *reinterpret_cast<const u16*>(from) : *reinterpret_cast<const u32*>(from);
+}
+
 inline Vector<float, 4> load_once(const Vector<float, 4>* from) { return *from; }
 
 template <bool kStreaming>
