@@ -59,6 +59,8 @@ std::string File::read(std::size_t bytes) const {
   return text;
 }
 
+void File::touch() const noexcept { futimens(descriptor_, nullptr); }
+
 MappedFile::MappedFile(const fs::path& path) {
   const File file(path, O_RDONLY);
   const std::size_t size = file.size();
@@ -72,13 +74,13 @@ MappedFile::~MappedFile() {
   if (!bytes_.empty()) munmap(const_cast<char*>(bytes_.data()), bytes_.size());
 }
 
-AtomicFile::AtomicFile(const fs::path& path, mode_t permissions) : path_(path) {
-  if (struct stat existing{}; stat(path.c_str(), &existing) == 0) {
+AtomicFile::AtomicFile(const fs::path& path, Role role) : path_(path) {
+  if (struct stat existing{}; role == Role::output && stat(path.c_str(), &existing) == 0) {
     require_regular("write", path, existing.st_mode);
     if (fs::is_symlink(path)) path_ = fs::canonical(path);
   }
   temporary_ = path_.string().append(kTemporaryMark) + std::to_string(std::random_device{}());
-  descriptor_ = open(temporary_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, permissions);
+  descriptor_ = open(temporary_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, role == Role::output ? 0666 : 0644);
   if (descriptor_ < 0) fail("write", path_);
 }
 
@@ -100,10 +102,18 @@ void AtomicFile::publish() {
   temporary_.clear();
 }
 
-void write_file(const fs::path& path, std::string_view bytes, mode_t permissions) {
-  AtomicFile file(path, permissions);
+void write_file(const fs::path& path, std::string_view bytes, AtomicFile::Role role) {
+  AtomicFile file(path, role);
   file.write(bytes);
   file.publish();
+}
+
+void make_folders(const fs::path& path) {
+  fs::path folder;
+  for (const fs::path& part : path) {
+    folder /= part;
+    if (access(folder.c_str(), F_OK) != 0 && mkdir(folder.c_str(), 0755) != 0 && errno != EEXIST) fail("create", path);
+  }
 }
 
 }  // namespace qj::platform

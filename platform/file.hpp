@@ -5,6 +5,7 @@
 #include <sys/stat.h>
 
 #include <cstddef>
+#include <cstdint>
 #include <filesystem>
 #include <string>
 #include <string_view>
@@ -28,6 +29,8 @@ class File {
   [[nodiscard]] std::size_t size() const;
   /// The first `bytes` bytes, or all if there are fewer. Unlike a mapping, it survives the file being cut short.
   [[nodiscard]] std::string read(std::size_t bytes) const;
+  /// Sets the modification time to now, if that is allowed.
+  void touch() const noexcept;
 
  private:
   std::filesystem::path path_;
@@ -55,8 +58,12 @@ class AtomicFile {
   /// What a temporary name adds to the final one, before some random digits.
   static constexpr std::string_view kTemporaryMark = ".partial-";
 
-  /// The umask narrows `permissions`. A `path` that is a link is followed; one that is not a regular file is refused.
-  explicit AtomicFile(const std::filesystem::path& path, mode_t permissions = 0666);
+  enum class Role : std::uint8_t {
+    output,     // named by the user: a link is followed, and anything else but a regular file is refused
+    executable  // only its owner may write it, and it replaces whatever has its name
+  };
+
+  explicit AtomicFile(const std::filesystem::path& path, Role role = Role::output);
   AtomicFile(const AtomicFile&) = delete;
   AtomicFile& operator=(const AtomicFile&) = delete;
   ~AtomicFile();
@@ -72,6 +79,10 @@ class AtomicFile {
 };
 
 /// Publishes `bytes` as an AtomicFile.
-void write_file(const std::filesystem::path& path, std::string_view bytes, mode_t permissions = 0666);
+void write_file(const std::filesystem::path& path, std::string_view bytes,
+                AtomicFile::Role role = AtomicFile::Role::output);
+
+/// Makes the folder and its parents, if need be, such that only their owner may write them.
+void make_folders(const std::filesystem::path& path);
 
 }  // namespace qj::platform

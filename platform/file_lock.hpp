@@ -18,6 +18,8 @@ class FileLock {
   FileLock& operator=(FileLock&&) = delete;
   ~FileLock();
 
+  [[nodiscard]] const File& file() const { return file_; }
+
  private:
   explicit FileLock(File file) : file_(std::move(file)) {}
 

@@ -5,8 +5,8 @@ if(QUANTJIT_CUDA_INCLUDE) # where the headers came in a wheel, NVRTC did too: th
   set_property(SOURCE cuda/nvrtc.cpp PROPERTY COMPILE_DEFINITIONS QUANTJIT_CUDA_WHEELS="${QUANTJIT_CUDA_INCLUDE}")
 endif()
 target_link_libraries(qj_runtime
-  PUBLIC qj_codegen qj_platform qj::cuda_headers
-  PRIVATE qj::llvm qj::spdlog qj::xxhash nlohmann_json::nlohmann_json)
+  PUBLIC qj_codegen qj_cache qj_platform qj::cuda_headers
+  PRIVATE qj::llvm qj::spdlog nlohmann_json::nlohmann_json)
 
 add_library(quantjit SHARED $<TARGET_OBJECTS:qj_runtime>)
 add_library(quantjit::quantjit ALIAS quantjit)

@@ -19,6 +19,8 @@ namespace qj {
 struct Request {
   Problem problem;
   std::string plan;
+
+  bool operator==(const Request&) const = default;
 };
 
 /// A prepared problem. Only the calls for its operation are made, with strides filled in and some work to do.

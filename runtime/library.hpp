@@ -20,6 +20,7 @@ namespace qj {
 namespace cache {
 class Cache;
 }
+class Builder;
 
 /// 32 hexadecimal digits that change with the text, for a Recipe's context.
 std::string digest(std::string_view text);
@@ -57,6 +58,7 @@ class Library {
   Settings settings_;
   std::unique_ptr<Log> log_;
   std::unique_ptr<cache::Cache> cache_;
+  std::unique_ptr<Builder> builder_;
 };
 
 }  // namespace qj

@@ -48,17 +48,21 @@ void Log::write(qj_log_level level, std::string_view message) const {
   if (level >= state_->threshold) state_->deliver(level, message);
 }
 
-void Log::warn_once(std::string_view message) const {
+void Log::warn_once(std::string_view message, std::string_view topic) const {
   const std::scoped_lock lock(turn);
-  if (state_->warned.emplace(message).second) warn(message);
+  if (state_->warned.emplace(topic.empty() ? message : topic).second) warn(message);
 }
 
 void Log::trace(std::string_view message) const { state_->deliver(QJ_LOG_INFO, message); }
 
 void Log::progress(std::size_t compiled, std::size_t to_compile) const {
-  if (state_->callbacks.progress == nullptr) return;
   const std::scoped_lock lock(turn);
-  state_->callbacks.progress(state_->callbacks.user, compiled, to_compile);
+  if (state_->callbacks.progress != nullptr) state_->callbacks.progress(state_->callbacks.user, compiled, to_compile);
+}
+
+void Log::drop_callbacks() const {
+  const std::scoped_lock lock(turn);
+  state_->callbacks = {};
 }
 
 }  // namespace qj

@@ -21,11 +21,13 @@ class Log {
   void info(std::string_view message) const { write(QJ_LOG_INFO, message); }
   void warn(std::string_view message) const { write(QJ_LOG_WARN, message); }
   void error(std::string_view message) const { write(QJ_LOG_ERROR, message); }
-  /// Drops a message that this log has already given.
-  void warn_once(std::string_view message) const;
+  /// Gives only the first warning on a topic. Without a topic, drops repeats of the same message.
+  void warn_once(std::string_view message, std::string_view topic = {}) const;
   /// At the info level, whatever the threshold: the user asked for the trace by name.
   void trace(std::string_view message) const;
   void progress(std::size_t compiled, std::size_t to_compile) const;
+  /// Once this returns the callbacks are never called again, and messages go to stderr.
+  void drop_callbacks() const;
 
  private:
   void write(qj_log_level level, std::string_view message) const;

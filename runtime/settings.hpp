@@ -28,4 +28,22 @@ struct Settings {
   std::filesystem::path dump_dir;
 };
 
+/// Of every backend.
+std::vector<std::string> target_names();
+
+/// The defaults, overridden by the environment, overridden by `overrides`. An invalid variable adds one of the
+/// `warnings`; an invalid override throws std::invalid_argument.
+Settings read_settings(std::span<const qj_setting> overrides, std::vector<std::string>& warnings);
+
+struct SettingText {
+  std::string name;
+  std::string range;
+  std::string fallback;
+  std::string help;
+  std::string value;
+};
+
+/// Every setting, with the value that it has in `settings`.
+std::vector<SettingText> describe(const Settings& settings);
+
 }  // namespace qj

@@ -79,7 +79,8 @@ typedef struct qj_library_options {
   size_t size;
   const qj_setting* settings; /* these override the environment; an invalid one is an error */
   size_t setting_count;
-  /* Callbacks may come from any thread, one at a time. Without `log`, messages go to stderr. */
+  /* Callbacks may come from any thread, one at a time, until qj_library_destroy returns. Without `log`, messages go to
+   * stderr. */
   void (*log)(void* user, qj_log_level level, const char* message);
   void (*progress)(void* user, size_t compiled, size_t to_compile);
   void* user;

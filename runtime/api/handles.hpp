@@ -1,0 +1,32 @@
+// What the C API's handles hold. Each shares all that it needs, so they may be destroyed in any order.
+#pragma once
+
+#include <quantjit/quantjit.h>
+
+#include <cstddef>
+#include <memory>
+#include <string>
+
+#include "runtime/backend.hpp"
+#include "runtime/library.hpp"
+
+struct qj_library {
+  std::shared_ptr<qj::Library> library;
+};
+
+struct qj_device {
+  std::shared_ptr<qj::Library> library;
+  std::shared_ptr<qj::Device> device;
+};
+
+struct qj_kernel {
+  qj_device owner;
+  std::unique_ptr<qj::Kernel> kernel;
+  // The rest is worked out when preparing, so that a launch only compares numbers.
+  qj::Problem problem;
+  std::string description;
+  std::size_t unpacked_bytes;
+  std::size_t packed_bytes;
+  std::size_t weight_alignment;
+  bool is_gpu;
+};

@@ -1,0 +1,184 @@
+// The C API's calls on a prepared kernel. Unless one fails or is traced, it only compares numbers before it launches.
+#include <limits>
+
+#include "runtime/api/boundary.hpp"
+#include "runtime/api/handles.hpp"
+
+using namespace qj;
+using namespace qj::api;
+
+namespace {
+
+/// Kernels may hold a stride in 32 bits, and its product with a token count then fits 64.
+constexpr std::int64_t kMaxStride = std::numeric_limits<std::int32_t>::max();
+constexpr std::uint32_t kKnownFlags = QJ_CONSTANT_WEIGHTS;
+
+/// Bytes that a launch is sure to touch.
+struct Region {
+  const char* name;
+  const void* start;
+  std::size_t bytes;
+};
+
+void require_apart(const Region& written, const Region& other) {
+  const auto first = reinterpret_cast<std::uintptr_t>(written.start);
+  const auto second = reinterpret_cast<std::uintptr_t>(other.start);
+  require(first >= second + other.bytes || second >= first + written.bytes, "{} overlaps {}", written.name, other.name);
+}
+
+Region checked(const Region& region, std::size_t alignment) {
+  require_buffer(region.start, alignment, region.name);
+  return region;
+}
+
+Region weights_of(const qj_kernel& kernel, const char* name, const void* start, bool packed) {
+  return checked({name, start, packed ? kernel.packed_bytes : kernel.unpacked_bytes}, kernel.weight_alignment);
+}
+
+/// Fills in a stride of 0. Padded rows may interleave with another buffer's, so only the first row is claimed then.
+Region rows_of(const char* name, const void* start, FloatType type, std::int64_t rows, std::int64_t width,
+               std::int64_t& stride) {
+  if (stride == 0) stride = width;
+  require(stride >= width && stride <= kMaxStride, "{}_stride is {}, and must be 0 or from {} (a row) to {}", name,
+          stride, width, kMaxStride);
+  const std::int64_t elements = stride == width ? rows * width : width;
+  return checked({name, start, static_cast<std::size_t>(elements * bytes_of(type))}, bytes_of(type));
+}
+
+const qj_kernel& kernel_for(Operation operation, const qj_kernel* handle) {
+  const qj_kernel& kernel = given(handle, "kernel");
+  if (kernel.problem.operation != operation) [[unlikely]]
+    require(false, "this call needs a {} kernel, and was given one for {}", name_of(operation), kernel.description);
+  return kernel;
+}
+
+/// With strides filled in, unless there are no tokens.
+qj_matmul_args read_matmul(const qj_kernel& kernel, const qj_matmul_args* from) {
+  qj_matmul_args args = sized(from, "qj_matmul_args");
+  require_range(args.tokens, 0, kMaxExtent, "tokens");
+  require(args.beta == 0 || args.beta == 1, "beta is {}, and must be 0 or 1", args.beta);
+  require((args.flags & ~kKnownFlags) == 0, "flags has the unknown bits {:#x}", args.flags & ~kKnownFlags);
+  require(args.max_blocks >= 0, "max_blocks is {}, and must not be negative", args.max_blocks);
+  if (args.tokens == 0) return args;
+
+  const Problem& problem = kernel.problem;
+  const Region weights = weights_of(kernel, "weights", args.weights, problem.packed);
+  const Region x = rows_of("x", args.x, problem.input, args.tokens, problem.k, args.x_stride);
+  const Region y = rows_of("y", args.y, problem.output, args.tokens, problem.n, args.y_stride);
+  require_apart(y, x);
+  require_apart(y, weights);
+  if (args.bias != nullptr) require_apart(y, checked({"bias", args.bias, problem.n * sizeof(float)}, sizeof(float)));
+
+  if (const std::size_t needed = kernel.kernel->workspace_bytes(args.tokens); needed > 0) {
+    require(args.workspace_bytes >= needed, "the workspace has {} bytes, and {} tokens of {} need {}",
+            args.workspace_bytes, args.tokens, kernel.description, needed);
+    const Region workspace = checked({"workspace", args.workspace, needed}, QJ_ALIGNMENT);
+    for (const Region& other : {x, y, weights}) require_apart(workspace, other);
+  }
+  return args;
+}
+
+bool is_traced(const qj_kernel& kernel) { return kernel.owner.library->settings().trace; }
+
+[[gnu::cold]] void trace(const qj_kernel& kernel, std::string_view details = "") {
+  kernel.owner.library->log().trace(
+      fmt::format("{}: {}{}", kernel.owner.device->info().name, kernel.description, details));
+}
+
+[[gnu::cold]] void trace_matmul(const qj_kernel& kernel, std::int64_t tokens) {
+  trace(kernel, fmt::format(" tokens={}: {}", tokens, kernel.kernel->plan(tokens)));
+}
+
+qj_status convert(Operation operation, const qj_kernel* handle, const void* from, void* to, qj_stream stream) {
+  return guard([&] {
+    const qj_kernel& kernel = kernel_for(operation, handle);
+    const bool packs = operation == Operation::pack;
+    const Region unpacked = weights_of(kernel, "unpacked", packs ? from : to, false);
+    const Region packed = weights_of(kernel, "packed", packs ? to : from, true);
+    if (kernel.is_gpu || from != to) require_apart(packed, unpacked);
+    if (is_traced(kernel)) trace(kernel);
+    kernel.kernel->convert(from, to, stream);
+  });
+}
+
+}  // namespace
+
+qj_status qj_packed_bytes(const qj_kernel* kernel, size_t* bytes) {
+  return guard([&] {
+    std::size_t& size = result(bytes, "bytes");
+    size = given(kernel, "kernel").packed_bytes;
+  });
+}
+
+qj_status qj_workspace_bytes(const qj_kernel* kernel, int64_t max_tokens, size_t* bytes) {
+  return guard([&] {
+    std::size_t& size = result(bytes, "bytes");
+    const qj_kernel& matmul = kernel_for(Operation::matmul, kernel);
+    require_range(max_tokens, 0, kMaxExtent, "max_tokens");
+    if (max_tokens > 0) size = matmul.kernel->workspace_bytes(max_tokens);
+  });
+}
+
+qj_status qj_kernel_plan(const qj_kernel* kernel, int64_t tokens, const char** plan) {
+  return guard([&] {
+    const char*& line = result(plan, "plan");
+    const qj_kernel& matmul = kernel_for(Operation::matmul, kernel);
+    require_range(tokens, 1, kMaxExtent, "tokens");
+    line = matmul.kernel->plan(tokens).c_str();
+  });
+}
+
+qj_status qj_matmul(const qj_kernel* kernel, const qj_matmul_args* args, qj_stream stream) {
+  return guard([&] {
+    const qj_kernel& matmul = kernel_for(Operation::matmul, kernel);
+    const qj_matmul_args launch = read_matmul(matmul, args);
+    if (launch.tokens == 0) return;
+    if (is_traced(matmul)) trace_matmul(matmul, launch.tokens);
+    matmul.kernel->matmul(launch, stream);
+  });
+}
+
+qj_status qj_matmul_slice(const qj_kernel* kernel, const qj_matmul_args* args, int32_t stage, int32_t slice,
+                          int32_t slices) {
+  return guard([&] {
+    const qj_kernel& matmul = kernel_for(Operation::matmul, kernel);
+    require(!matmul.is_gpu, "only a CPU kernel runs in slices, and this one is for a GPU");
+    require_range(stage, 0, QJ_STAGES - 1, "stage");
+    require_range(slices, 1, kMaxExtent, "slices");
+    require_range(slice, 0, slices - 1, "slice");
+    const qj_matmul_args launch = read_matmul(matmul, args);
+    if (launch.tokens == 0) return;
+    if (is_traced(matmul) && stage == 0 && slice == 0) trace_matmul(matmul, launch.tokens);
+    matmul.kernel->matmul_slice(launch, stage, slice, slices);
+  });
+}
+
+qj_status qj_pack(const qj_kernel* kernel, const void* unpacked, void* packed, qj_stream stream) {
+  return convert(Operation::pack, kernel, unpacked, packed, stream);
+}
+
+qj_status qj_unpack(const qj_kernel* kernel, const void* packed, void* unpacked, qj_stream stream) {
+  return convert(Operation::unpack, kernel, packed, unpacked, stream);
+}
+
+qj_status qj_dequantize(const qj_kernel* kernel, const qj_dequantize_args* args, qj_stream stream) {
+  return guard([&] {
+    const qj_kernel& dequantize = kernel_for(Operation::dequantize, kernel);
+    const Problem& problem = dequantize.problem;
+    qj_dequantize_args launch = sized(args, "qj_dequantize_args");
+    if (launch.rows == nullptr) {
+      require(launch.row_count == 0 || launch.row_count == problem.n,
+              "rows is NULL, which means all {} rows, but row_count is {}", problem.n, launch.row_count);
+      launch.row_count = problem.n;
+    }
+    require_range(launch.row_count, 0, kMaxExtent, "row_count");
+    if (launch.row_count == 0) return;
+
+    const Region y = rows_of("y", launch.y, problem.output, launch.row_count, problem.k, launch.y_stride);
+    require_apart(y, weights_of(dequantize, "weights", launch.weights, problem.packed));
+    if (launch.rows != nullptr)
+      require_apart(y, checked({"rows", launch.rows, launch.row_count * sizeof(std::int32_t)}, sizeof(std::int32_t)));
+    if (is_traced(dequantize)) trace(dequantize, fmt::format(" rows={}", launch.row_count));
+    dequantize.kernel->dequantize(launch, stream);
+  });
+}

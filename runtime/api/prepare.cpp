@@ -1,0 +1,90 @@
+// The C API's way from problems to kernels: loaded on a device, left in the cache, or shown as code.
+#include <algorithm>
+#include <iterator>
+
+#include "runtime/api/boundary.hpp"
+#include "runtime/api/handles.hpp"
+#include "runtime/api/request.hpp"
+
+using namespace qj;
+using namespace qj::api;
+
+namespace {
+
+std::unique_ptr<qj_kernel> make_handle(const qj_device& owner, const Problem& problem, std::unique_ptr<Kernel> kernel) {
+  const bool is_gpu = owner.device->info().is_gpu;
+  const std::size_t packed_bytes = kernel->packed_bytes();
+  const int element_bytes = problem.format->block_weights == 1 ? problem.format->block_bytes : 1;
+  return std::make_unique<qj_kernel>(
+      qj_kernel{.owner = owner,
+                .kernel = std::move(kernel),
+                .problem = problem,
+                .description = describe(problem),
+                .unpacked_bytes = static_cast<std::size_t>(problem.n * problem.row_bytes()),
+                .packed_bytes = packed_bytes,
+                .weight_alignment = static_cast<std::size_t>(is_gpu ? QJ_ALIGNMENT : element_bytes),
+                .is_gpu = is_gpu});
+}
+
+}  // namespace
+
+qj_status qj_prepare(qj_device* device, const qj_problem* problems, size_t count, qj_kernel** kernels) {
+  return guard([&] {
+    if (count > 0) std::fill_n(&given(kernels, "kernels"), count, nullptr);
+    const qj_device& owner = given(device, "device");
+    std::vector<Request> requests = read_requests(problems, count);
+    apply_plan_setting(owner.library, owner.device->info().target, requests);
+    std::vector<std::unique_ptr<Kernel>> prepared = owner.device->prepare(requests);
+
+    std::vector<std::unique_ptr<qj_kernel>> handles(count);
+    for (std::size_t i = 0; i < count; ++i)
+      handles[i] = make_handle(owner, requests[i].problem, std::move(prepared[i]));
+    std::ranges::transform(handles, kernels, [](auto& handle) { return handle.release(); });
+  });
+}
+
+void qj_kernel_destroy(qj_kernel* kernel) { delete kernel; }
+
+qj_status qj_plans(qj_device* device, const qj_problem* problem, int64_t tokens, qj_sink sink, void* user) {
+  return guard([&] {
+    const Sink deliver(sink, user);
+    const Problem matmul = read_requests(problem, 1).front().problem;
+    require(matmul.operation == Operation::matmul, "only a matmul has plans, and this is {}", describe(matmul));
+    require_range(tokens, 1, kMaxExtent, "tokens");
+    for (const std::string& plan : given(device, "device").device->plans(matmul, tokens)) deliver(plan);
+  });
+}
+
+qj_status qj_prewarm(qj_library* library, const char* target, const qj_problem* problems, size_t count,
+                     int32_t check_only, qj_prewarm_report* report) {
+  return guard([&] {
+    const std::shared_ptr<Library>& shared = given(library, "library").library;
+    if (report != nullptr) *report = {sized(report, "qj_prewarm_report").size, 0, 0, 0};
+    require(report != nullptr || check_only == 0, "report is NULL, and a check gives nothing else");
+    const std::unique_ptr<Toolchain> toolchain = open_toolchain(shared, &given(target, "target"));
+    std::vector<Request> requests = read_requests(problems, count);
+    apply_plan_setting(shared, target, requests);
+
+    // A model repeats a few problems in every layer, and writing source is the main cost of a warm start.
+    std::vector<Recipe> recipes;
+    for (auto request = requests.begin(); request != requests.end(); ++request)
+      if (std::find(requests.begin(), request, *request) == request)
+        std::ranges::move(toolchain->recipes(*request), std::back_inserter(recipes));
+    const Tally tally = shared->prewarm(recipes, check_only != 0);
+    if (report != nullptr) *report = {report->size, tally.compiled, tally.cached, tally.missing};
+  });
+}
+
+qj_status qj_emit(qj_library* library, const char* target, const qj_problem* problem, int64_t tokens, qj_code_form form,
+                  qj_sink sink, void* user) {
+  return guard([&] {
+    const Sink deliver(sink, user);
+    const std::shared_ptr<Library>& shared = given(library, "library").library;
+    const std::unique_ptr<Toolchain> toolchain = open_toolchain(shared, &given(target, "target"));
+    std::vector<Request> requests = read_requests(problem, 1);
+    if (requests.front().problem.operation == Operation::matmul) require_range(tokens, 1, kMaxExtent, "tokens");
+    require_range(static_cast<int>(form), QJ_SOURCE, QJ_LLVM_IR, "form");
+    apply_plan_setting(shared, target, requests);
+    deliver(toolchain->emit(requests.front(), tokens, form));
+  });
+}

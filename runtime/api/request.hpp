@@ -1,0 +1,28 @@
+// From the problems that callers describe to the requests that backends take.
+#pragma once
+
+#include <quantjit/quantjit.h>
+
+#include <cstddef>
+#include <memory>
+#include <string_view>
+#include <vector>
+
+#include "runtime/backend.hpp"
+#include "runtime/library.hpp"
+
+namespace qj::api {
+
+/// Throws QJ_UNSUPPORTED if there is no such format.
+const Format& format_of(qj_format id);
+
+/// Checks each problem, and clears the fields that its operation does not use.
+std::vector<Request> read_requests(const qj_problem* problems, std::size_t count);
+
+/// Gives the plan setting to the matmuls that have no plan of their own, if it can serve them on `target`.
+void apply_plan_setting(const std::shared_ptr<Library>& library, std::string_view target, std::span<Request> requests);
+
+/// Throws QJ_UNSUPPORTED, listing the targets, if there is no such target.
+std::unique_ptr<Toolchain> open_toolchain(const std::shared_ptr<Library>& library, std::string_view target);
+
+}  // namespace qj::api

@@ -1,0 +1,208 @@
+#include "runtime/settings.hpp"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+#include <strings.h>
+
+#include <algorithm>
+#include <array>
+#include <charconv>
+#include <cmath>
+#include <cstdlib>
+#include <optional>
+#include <sstream>
+#include <stdexcept>
+#include <variant>
+
+#include "platform/processors.hpp"
+#include "runtime/cuda/backend.hpp"
+#include "runtime/host/backend.hpp"
+
+namespace qj {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr int kMaxThreads = 1024;
+constexpr std::array kLevelNames{"debug", "info", "warn", "error"};  // in the order of qj_log_level
+constexpr std::string_view kNone = "none";
+
+/// A set-user-ID program must not let its caller choose the code that it loads.
+const char* variable(const char* name) { return secure_getenv(name); }
+
+std::string default_cache_folder() {
+  // The XDG specification says to ignore a relative path.
+  for (const auto& [name, below] : {std::pair{"XDG_CACHE_HOME", "quantjit"}, {"HOME", ".cache/quantjit"}})
+    if (const char* base = variable(name); base != nullptr && base[0] == '/') return fs::path(base) / below;
+  return {};
+}
+
+std::string default_threads() { return std::to_string(std::min(platform::usable_processors(), kMaxThreads)); }
+
+/// A field's type says how it is read and shown.
+using Member = std::variant<bool Settings::*, int Settings::*, std::uint64_t Settings::*, qj_log_level Settings::*,
+                            std::string Settings::*, fs::path Settings::*, std::vector<fs::path> Settings::*>;
+
+struct Setting {
+  const char* name;
+  Member member;
+  std::string_view range;
+  std::string_view fallback;  // a value, kNone, or words for what `detect` gives
+  std::string_view help;
+  std::string (*detect)() = nullptr;
+  std::vector<std::string> (*choices)() = nullptr;
+};
+
+// docs/settings.md repeats this table, and a test keeps the two equal.
+constexpr std::array kSettings{
+    Setting{"QUANTJIT_CACHE_DIR", &Settings::cache_dir, "a folder", "$XDG_CACHE_HOME/quantjit or ~/.cache/quantjit",
+            "Where compiled kernels are kept", default_cache_folder},
+    Setting{"QUANTJIT_CACHE_SEARCH", &Settings::cache_search, "folders separated by colons", kNone,
+            "Read-only caches, searched ahead of the writable one"},
+    Setting{"QUANTJIT_CACHE_SIZE", &Settings::cache_max_bytes, "bytes above 0, with an optional K, M, G or T", "1G",
+            "The cap on the writable cache; the least recently used kernels go first"},
+    Setting{"QUANTJIT_CACHE_TRUST", &Settings::cache_trust, "0 or 1", "0",
+            "Run kernels from caches that other users can write"},
+    Setting{"QUANTJIT_NO_COMPILE", &Settings::no_compile, "0 or 1", "0",
+            "Fail on a kernel that is not cached, and never compile"},
+    Setting{"QUANTJIT_NVRTC", &Settings::nvrtc, "a file or folder", kNone,
+            "The NVRTC library to use, in place of searching for one"},
+    Setting{"QUANTJIT_THREADS", &Settings::threads, "1 to 1024", "the processors that affinity and cgroups allow",
+            "Threads for compiling and for CPU kernels", default_threads},
+    Setting{"QUANTJIT_TARGET", &Settings::target, "a target's name", kNone,
+            "What devices of that kind (CPU or GPU) compile for, in place of the detected target", nullptr,
+            target_names},
+    Setting{"QUANTJIT_PLAN", &Settings::plan, "a plan, as the trace shows it", kNone,
+            "The plan that matmuls use at every token count, on the kind of device that it is for"},
+    Setting{"QUANTJIT_LOG", &Settings::log_level, "debug, info, warn or error", "warn",
+            "The least severe messages that are logged"},
+    Setting{"QUANTJIT_TRACE", &Settings::trace, "0 or 1", "0",
+            "Log every launch, with its problem, token count and plan"},
+    Setting{"QUANTJIT_DUMP_DIR", &Settings::dump_dir, "a folder", kNone,
+            "Where to write the source of each kernel that is prepared or prewarmed"},
+};
+
+// ---- Each parse() leaves its field as it was if the text, which is not empty, is invalid.
+
+std::optional<std::size_t> index_among(const std::string& text, std::span<const char* const> words) {
+  const auto found = std::ranges::find_if(words, [&](const char* word) { return strcasecmp(word, text.c_str()) == 0; });
+  return found == words.end() ? std::nullopt : std::optional<std::size_t>(found - words.begin());
+}
+
+bool parse(const std::string& text, bool& flag) {
+  const auto index = index_among(text, std::array{"0", "1", "false", "true", "off", "on", "no", "yes"});
+  if (index) flag = *index % 2 == 1;
+  return index.has_value();
+}
+
+bool parse(const std::string& text, qj_log_level& level) {
+  const auto index = index_among(text, kLevelNames);
+  if (index) level = static_cast<qj_log_level>(*index);
+  return index.has_value();
+}
+
+bool parse(const std::string& text, int& threads) {
+  int count = 0;
+  const char* end = std::from_chars(text.data(), text.data() + text.size(), count).ptr;
+  if (*end != '\0' || count < 1 || count > kMaxThreads) return false;
+  threads = count;
+  return true;
+}
+
+bool parse(const std::string& text, std::uint64_t& bytes) {
+  constexpr std::array kUnits{"", "B", "B", "K", "KB", "KiB", "M", "MB", "MiB", "G", "GB", "GiB", "T", "TB", "TiB"};
+  double count = 0;
+  const char* end = std::from_chars(text.data(), text.data() + text.size(), count).ptr;
+  const auto unit = index_among(end, kUnits);
+  if (!unit) return false;
+  count = std::ldexp(count, 10 * static_cast<int>(*unit / 3));
+  if (std::isnan(count) || count < 1 || count >= 0x1p63) return false;
+  bytes = static_cast<std::uint64_t>(count);
+  return true;
+}
+
+bool parse(const std::string& text, std::string& line) {
+  line = text;
+  return true;
+}
+
+/// Made absolute now, so that a later change of working folder does not move it.
+bool parse(const std::string& text, fs::path& path) {
+  std::error_code error;
+  fs::path absolute = fs::absolute(text, error);
+  if (!error) path = std::move(absolute);
+  return !error;
+}
+
+/// An empty item is skipped, and never means the working folder.
+bool parse(const std::string& text, std::vector<fs::path>& paths) {
+  std::vector<fs::path> parsed;
+  std::istringstream items(text);
+  for (std::string item; std::getline(items, item, ':');)
+    if (!item.empty() && !parse(item, parsed.emplace_back())) return false;
+  if (parsed.empty()) return false;
+  paths = std::move(parsed);
+  return true;
+}
+
+std::string show(std::integral auto number) { return std::to_string(+number); }
+std::string show(qj_log_level level) { return kLevelNames.at(level); }
+std::string show(const std::string& line) { return line; }
+std::string show(const fs::path& path) { return path; }
+std::string show(const std::vector<fs::path>& paths) {
+  std::string text;
+  for (const fs::path& path : paths) text += (text.empty() ? "" : ":") + path.string();
+  return text;
+}
+
+bool assign(Settings& settings, const Setting& setting, const std::string& text) {
+  if (text.empty() || (setting.choices != nullptr && std::ranges::count(setting.choices(), text) == 0)) return false;
+  return std::visit([&](auto member) { return parse(text, settings.*member); }, setting.member);
+}
+
+std::string complaint(const Setting& setting, std::string_view text) {
+  const std::string choices =
+      setting.choices != nullptr ? fmt::format(" ({})", fmt::join(setting.choices(), ", ")) : "";
+  return fmt::format("{} is \"{}\", and must be {}{}", setting.name, text, setting.range, choices);
+}
+
+}  // namespace
+
+std::vector<std::string> target_names() {
+  std::vector<std::string> names = host::target_names();
+  std::ranges::move(cuda::target_names(), std::back_inserter(names));
+  return names;
+}
+
+Settings read_settings(std::span<const qj_setting> overrides, std::vector<std::string>& warnings) {
+  Settings settings;
+  std::vector<const Setting*> overridden;
+  for (const auto& [name, text] : overrides) {
+    if (name == nullptr || text == nullptr) throw std::invalid_argument("a setting's name or value is NULL");
+    const auto* setting = std::ranges::find(kSettings, std::string_view(name), &Setting::name);
+    if (setting == kSettings.end()) throw std::invalid_argument(fmt::format("there is no setting {}", name));
+    if (!assign(settings, *setting, text)) throw std::invalid_argument(complaint(*setting, text));
+    overridden.push_back(setting);
+  }
+  for (const Setting& setting : kSettings) {
+    if (std::ranges::count(overridden, &setting) > 0) continue;
+    if (const char* text = variable(setting.name)) {
+      if (assign(settings, setting, text)) continue;
+      warnings.push_back(fmt::format("{}; using the default ({})", complaint(setting, text), setting.fallback));
+    }
+    if (setting.fallback != kNone)
+      assign(settings, setting, setting.detect != nullptr ? setting.detect() : std::string(setting.fallback));
+  }
+  return settings;
+}
+
+std::vector<SettingText> describe(const Settings& settings) {
+  std::vector<SettingText> rows;
+  rows.reserve(kSettings.size());
+  for (const Setting& setting : kSettings)
+    rows.push_back({setting.name, std::string(setting.range), std::string(setting.fallback), std::string(setting.help),
+                    std::visit([&](auto member) { return show(settings.*member); }, setting.member)});
+  return rows;
+}
+
+}  // namespace qj
