@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "codegen/host/grid.hpp"
 #include "codegen/host/primitives.hpp"
 #include "codegen/problem.hpp"
 
@@ -19,7 +20,7 @@ Decoder::Decoder(const Format& format, const Steps& steps, const Isa& isa, Value
 
 int Decoder::parts() const { return ceil_div(weights_, part_weights()); }
 
-Value Decoder::operands(int part, int bias) const {
+Value Decoder::operands(int part, int bias) {
   return std::visit([&](const auto& code) { return lower(code, part * part_weights(), bias); }, format_.code);
 }
 
@@ -64,13 +65,14 @@ Value Decoder::lower(const Table& code, int first, int bias) const {
   return look_up(isa_, table, fields_.values(code.field, indices(code.field, first, part_weights(), 1), i8));
 }
 
-Value Decoder::lower(const Grid& code, int first, int bias) const {
-  Function& function = blocks_.function();
-  const std::vector<int> at = indices(code.field, first, part_weights() / code.entry_size, code.entry_size);
-  const Value grid = function.table({code.entries.begin(), code.entries.end()});
-  const Value magnitudes = grid.gather(code.entry_size == 4 ? i32 : i64, fields_.values(code.field, at, i32)).as(i8);
+Value Decoder::lower(const Grid& code, int first, int bias) {
+  if (magnitudes_.empty()) {
+    const std::vector<int> at = indices(code.field, 0, steps_.weights / code.entry_size, code.entry_size);
+    magnitudes_ = GridLookup(code, isa_).magnitudes(fields_.values(code.field, at, i16));
+  }
+  const Value magnitudes = magnitudes_[first / part_weights()];
   const Value negated = fields_.flags(code.signs, indices(code.signs, first, part_weights() / 8, 8));
-  const Value zero = function.constant(magnitudes.type(), bias);
+  const Value zero = blocks_.function().constant(magnitudes.type(), bias);
   return negated.select(zero - magnitudes, zero + magnitudes);
 }
 

@@ -17,7 +17,7 @@ class Decoder {
   [[nodiscard]] int parts() const;
   [[nodiscard]] int part_weights() const { return steps_.quantized ? isa_.vector_bytes : isa_.lanes(); }
   /// One vector of floats, or of int8 codes with `bias` added.
-  [[nodiscard]] Value operands(int part, int bias) const;
+  [[nodiscard]] Value operands(int part, int bias);
   /// A lane for each group.
   [[nodiscard]] Value scales() const { return product(*format_.scale); }
   [[nodiscard]] Value minimums() const { return product(*format_.minimum); }
@@ -30,7 +30,7 @@ class Decoder {
 
   [[nodiscard]] Value lower(const Int& code, int first, int bias) const;
   [[nodiscard]] Value lower(const Table& code, int first, int bias) const;
-  [[nodiscard]] Value lower(const Grid& code, int first, int bias) const;
+  [[nodiscard]] Value lower(const Grid& code, int first, int bias);
   [[nodiscard]] Value lower(const Float& code, int first, int bias) const;
 
   const Format& format_;
@@ -39,6 +39,7 @@ class Decoder {
   Value blocks_;
   int weights_;
   FieldReader fields_;
+  std::vector<Value> magnitudes_;  // of a grid, which are looked up for all the parts at once
 };
 
 }  // namespace qj::host

@@ -11,7 +11,7 @@ void write_dequantize(Writer& kernel) {
   const Format& format = *kernel.problem.format;
   const FloatType type = kernel.problem.output;
   kernel.each_step([&](Value step, int count) {
-    const Decoder decoder = kernel.decoder(kernel.first_row, step, count);
+    Decoder decoder = kernel.decoder(kernel.blocks(kernel.first_row, step), count);
     const Value output = kernel.y + step * (steps.weights * bytes_of(type));
     const Value scales = format.scale ? decoder.scales() : Value();
     const Value minimums = format.minimum ? decoder.minimums() : Value();

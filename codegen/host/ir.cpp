@@ -198,13 +198,6 @@ Value Value::load(Type type) const {
   return builder.wrap(builder.ir.CreateAlignedLoad(builder.type_of(type), raw_, llvm::Align(1)), type);
 }
 
-Value Value::gather(Scalar scalar, Value indices) const {
-  Builder& builder = Builder::of(*this);
-  llvm::Value* addresses = builder.ir.CreateGEP(builder.type_of({scalar}), raw_, indices.raw_);
-  const Type type{scalar, indices.lanes()};
-  return builder.wrap(builder.ir.CreateMaskedGather(builder.type_of(type), addresses, llvm::Align(1)), type);
-}
-
 void Value::store(Value value) const { Builder::of(*this).ir.CreateAlignedStore(value.raw_, raw_, llvm::Align(1)); }
 
 void Value::prefetch(int cache_level) const {

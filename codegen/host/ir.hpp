@@ -73,8 +73,6 @@ class Value {
 
   // Of a pointer.
   [[nodiscard]] Value load(Type type) const;
-  /// Lane i is the element at `indices[i]`.
-  [[nodiscard]] Value gather(Scalar scalar, Value indices) const;
   void store(Value value) const;
   /// Never faults.
   void prefetch(int cache_level) const;

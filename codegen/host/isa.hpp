@@ -26,6 +26,8 @@ struct Isa {
   bool shuffles_bytes;  // by indices in a register
   bool converts_f16;
 
+  /// Whether one instruction picks 16-bit lanes out of two vectors, by indices in a third.
+  [[nodiscard]] bool permutes_words() const { return vector_bytes == 64; }
   /// Of 32 bits.
   [[nodiscard]] int lanes() const { return vector_bytes / 4; }
 };

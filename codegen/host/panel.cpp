@@ -84,7 +84,7 @@ class PanelKernel {
   /// Rows past the end repeat the last one.
   void decode_rows(Value first_row, Value step, int weights) const {
     kernel_.loop("row", 0, lanes_, 1, [&](Value row) {
-      const Decoder decoder = kernel_.decoder((first_row + row).min(kernel_.end_row - 1), step, weights);
+      Decoder decoder = kernel_.decoder(kernel_.blocks((first_row + row).min(kernel_.end_row - 1), step), weights);
       const Value words = rows_ + row * (4 * words_);
       for (int part = 0; part < decoder.parts(); ++part)
         (words + part * isa_.vector_bytes).store(decoder.operands(part, steps_.bias));

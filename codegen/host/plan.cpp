@@ -5,17 +5,28 @@
 #include <stdexcept>
 
 namespace qj::host {
+namespace {
+
+constexpr int kTileTokens = 4;
+
+bool is_float(const Problem& problem) { return std::holds_alternative<Float>(problem.format->code); }
+
+}  // namespace
 
 std::string_view name_of(Family family) { return family == Family::stream ? "stream" : "panel"; }
 
 std::string Plan::text() const { return fmt::format("host-{} rows={} tokens={}", name_of(family), rows, tokens); }
 
+// Measured. Floats cost nothing to decode again, and four times as much to transpose.
+int few_tokens(const Problem& problem) { return is_float(problem) ? 4 * kTileTokens : kTileTokens; }
+
 std::vector<Plan> candidates(const Problem& problem, const Isa& isa, std::int64_t tokens) {
-  const Plan stream{Family::stream, 1, kFewTokens};
-  // Sums take half of the registers.
-  const Plan panel{Family::panel, isa.registers / 8 * isa.lanes(), 4};
+  // Sums take half of the registers. Floats need none for decoding, and gain more from sharing activations.
+  const int vectors = isa.registers / 8;
+  const Plan stream{Family::stream, is_float(problem) ? 4 : vectors, kTileTokens};
+  const Plan panel{Family::panel, vectors * isa.lanes(), kTileTokens};
   // A panel costs the same however few of its rows exist.
-  if (tokens <= kFewTokens || problem.n < panel.rows / 2) return {stream, panel};
+  if (tokens <= few_tokens(problem) || problem.n < panel.rows / 2) return {stream, panel};
   return {panel, stream};
 }
 

@@ -30,10 +30,9 @@ struct Plan {
   bool operator==(const Plan&) const = default;
 };
 
-/// The planner's choice changes once: it is one plan up to this many tokens, and one plan above.
-inline constexpr int kFewTokens = 4;
-
 std::string_view name_of(Family family);
+/// The planner's choice changes once: it is one plan up to this many tokens, and one plan above.
+int few_tokens(const Problem& problem);
 /// Best first.
 std::vector<Plan> candidates(const Problem& problem, const Isa& isa, std::int64_t tokens);
 /// Throws std::invalid_argument, listing the candidates, if `text` is none of them.

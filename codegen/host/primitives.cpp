@@ -34,6 +34,15 @@ Value pair_products(const Isa& isa, Range range, Value weights, Value activation
   return x86("pmadd.ub.sw", i16, magnitudes, x86("psign.b", i8, activations, weights));
 }
 
+/// In each lane, choices[index / unit].
+Value choose(std::vector<Value> choices, Value indices, int unit) {
+  for (std::size_t bit = 1; bit < choices.size(); bit *= 2) {
+    const Value is_set = (indices & bit * unit) > 0;
+    for (std::size_t i = 0; i < choices.size(); i += 2 * bit) choices[i] = is_set.select(choices[i + bit], choices[i]);
+  }
+  return choices.front();
+}
+
 // The two conversions below are those of floats.hpp, for CPUs that have no instruction for them.
 
 Value f16_to_f32(Value bits) {
@@ -87,11 +96,20 @@ Value look_up(const Isa& isa, const std::array<int, 16>& table, Value indices) {
     return x86("pshuf.b", i8, function.constants(indices.type(), [&](int i) { return table[i % 16]; }), indices);
   std::vector<Value> choices;
   for (const int entry : table) choices.push_back(function.constant(indices.type(), entry));
-  for (std::size_t bit = 1; bit < choices.size(); bit *= 2) {
-    const Value is_set = (indices & bit) > 0;
-    for (std::size_t i = 0; i < choices.size(); i += 2 * bit) choices[i] = is_set.select(choices[i + bit], choices[i]);
-  }
-  return choices.front();
+  return choose(choices, indices, 1);
+}
+
+Value look_up_words(std::span<const std::uint16_t> table, Value indices) {
+  Function& function = indices.function();
+  const int lanes = indices.lanes();
+  const auto page = [&](int first) {
+    return function.constants(indices.type(), [&](int i) { return table[(first + i) % table.size()]; });
+  };
+  std::vector<Value> choices;
+  for (int first = 0; first < std::ssize(table); first += 2 * lanes)
+    choices.push_back(function.intrinsic("llvm.x86.avx512.vpermi2var.hi.512", indices.type(),
+                                         {page(first), indices, page(first + lanes)}));
+  return choose(choices, indices, 2 * lanes);
 }
 
 Scalar storage_of(FloatType type) { return type == FloatType::f32 ? i32 : i16; }

@@ -35,6 +35,9 @@ class DotProduct {
 /// Replaces each byte, which is below 16, by its entry in the table.
 Value look_up(const Isa& isa, const std::array<int, 16>& table, Value indices);
 
+/// Replaces each 16-bit lane by its entry in the table, whose size is a power of two. Needs Isa::permutes_words.
+Value look_up_words(std::span<const std::uint16_t> table, Value indices);
+
 /// The integer type that holds a float's bits.
 Scalar storage_of(FloatType type);
 Value bits_to_f32(const Isa& isa, FloatType type, Value bits);

@@ -1,5 +1,6 @@
-// The matmul for a few tokens, which is bound by memory. It reads the weights once, in the order in which they lie.
-// Lanes run along K: each vector of decoded weights meets every token of a tile, and lanes are summed at the row's end.
+// The matmul for a few tokens, which is bound by memory. It reads each weight once, and uses it as it is decoded.
+// Lanes run along K, and are summed at the row's end. The rows of a tile are taken from far apart, so that each walks
+// through memory in order.
 #include <algorithm>
 
 #include "codegen/host/primitives.hpp"
@@ -13,83 +14,92 @@ using enum Scalar;
 /// Far enough to cover the memory's latency, and the page boundaries at which hardware prefetch stops.
 constexpr int kPrefetchBytes = 2048;
 
-/// One token's running sums. Parts alternate between two, so that an addition does not wait for the last.
-struct Sums {
-  explicit Sums(Writer& kernel)
-      : products{Variable(kernel.constant({f32, kernel.isa.lanes()}, 0)), Variable(*products[0])},
-        corrections(kernel.constant({f32, std::max(kernel.steps.groups(), 1)}, 0)) {}
+/// One row's running sums, one for each token of the tile.
+using Sums = std::vector<Variable>;
 
-  void add(int part, Value a, Value b) const { products[part % 2].set(multiply_add(a, b, *products[part % 2])); }
+void accumulate(const Variable& sum, Value a, Value b) { sum.set(multiply_add(a, b, *sum)); }
 
-  [[nodiscard]] Value total() const {
-    const Value sum = (*products[0] + *products[1]).reduce(std::plus{});
-    return sum + (*corrections).reduce(std::plus{});
-  }
-
-  std::array<Variable, 2> products;
-  Variable corrections;  // for the weights' minimums and the bias of their codes, a lane to a group
-};
-
-void add_floats(Writer& kernel, const Decoder& decoder, Value records, const std::vector<Sums>& tile) {
+void add_floats(Writer& kernel, Decoder& decoder, Value records, const Sums& sums) {
   for (int part = 0; part < decoder.parts(); ++part) {
     const Value weights = decoder.operands(part, 0);
-    for (int t = 0; t < std::ssize(tile); ++t) {
+    for (int t = 0; t < std::ssize(sums); ++t) {
       const Value x = records + (t * kernel.steps.record_bytes() + part * kernel.isa.vector_bytes);
-      tile[t].add(part, weights, x.load(weights.type()));
+      accumulate(sums[t], weights, x.load(weights.type()));
     }
   }
 }
 
-void add_codes(Writer& kernel, const Decoder& decoder, Value records, const std::vector<Sums>& tile) {
+void add_codes(Writer& kernel, Decoder& decoder, Value records, const Sums& sums) {
   const Steps& steps = kernel.steps;
-  const Isa& isa = kernel.isa;
+  const int lanes = kernel.isa.lanes();
   const auto read = [&](int t, int offset, Type type) {
     return (records + (t * steps.record_bytes() + offset)).load(type);
   };
 
+  // By how much scale * biased code exceeds the weight, in each group.
   const Value scales = decoder.scales();
-  const bool has_minimum = kernel.problem.format->minimum.has_value();
-  Value excess = has_minimum ? decoder.minimums() : scales * steps.bias;  // of scale * biased code over the weight
-  if (has_minimum && steps.bias != 0) excess = excess + scales * steps.bias;
+  std::optional<Value> excess;
+  if (kernel.problem.format->minimum) excess = decoder.minimums();
+  if (steps.bias != 0) excess = excess ? *excess + scales * steps.bias : scales * steps.bias;
 
   std::vector<Value> factors;
-  for (int t = 0; t < std::ssize(tile); ++t) {
+  for (int t = 0; t < std::ssize(sums); ++t) {
     const Value x_scales = read(t, Steps::scales_at(), scales.type());
     factors.push_back(scales * x_scales);
-    if (!has_minimum && steps.bias == 0) continue;
-    const Value x_sums = read(t, steps.sums_at(), scales.type());
-    tile[t].corrections.set(multiply_add(excess * x_scales, x_sums, *tile[t].corrections));
+    if (!excess) continue;
+    const Value scaled = *excess * x_scales;
+    for (int first = 0, count = std::min(lanes, steps.groups()); first < steps.groups(); first += count) {
+      const Value x_sums = read(t, steps.sums_at() + 4 * first, {f32, count});
+      accumulate(sums[t], scaled.slice(first, count).pad(lanes), x_sums.pad(lanes));
+    }
   }
 
   for (int part = 0; part < decoder.parts(); ++part) {
     const Value codes = decoder.operands(part, steps.bias);
-    const auto group_of = [&](int lane) { return (part * isa.vector_bytes + 4 * lane) / steps.group; };
-    for (int t = 0; t < std::ssize(tile); ++t) {
-      DotProduct dot(isa, steps.codes, kernel.constant({i32, isa.lanes()}, 0));
-      dot.add(codes, read(t, part * isa.vector_bytes, codes.type()));
+    const auto group_of = [&](int lane) { return 4 * (part * lanes + lane) / steps.group; };
+    for (int t = 0; t < std::ssize(sums); ++t) {
+      DotProduct dot(kernel.isa, steps.codes, kernel.constant({i32, lanes}, 0));
+      dot.add(codes, read(t, 4 * part * lanes, codes.type()));
       const Value products = dot.total().to(f32);
-      tile[t].add(part, products, factors[t].shuffle(isa.lanes(), group_of));
+      accumulate(sums[t], products, factors[t].shuffle(lanes, group_of));
     }
   }
+}
+
+/// Rows past the end are computed as the last one, and not stored.
+void write_tile(Writer& kernel, const std::vector<Value>& rows, Value token, int tokens) {
+  std::vector<Sums> tile(rows.size());
+  for (Sums& sums : tile)
+    for (int t = 0; t < tokens; ++t) sums.emplace_back(kernel.constant({f32, kernel.isa.lanes()}, 0));
+
+  kernel.each_step([&](Value step, int count) {
+    const Value records = kernel.record(step, token);
+    for (std::size_t r = 0; r < rows.size(); ++r) {
+      const Value blocks = kernel.blocks(rows[r].min(kernel.end_row - 1), step);
+      for (int line = 0; line < kernel.problem.format->bytes(count); line += kCacheLine)
+        (blocks + (kPrefetchBytes + line)).prefetch(1);
+      Decoder decoder = kernel.decoder(blocks, count);
+      (kernel.steps.quantized ? add_codes : add_floats)(kernel, decoder, records, tile[r]);
+    }
+  });
+
+  const Value totals = kernel.stack("totals", 4 * tokens);
+  for (std::size_t r = 0; r < rows.size(); ++r)
+    kernel.branch(rows[r] < kernel.end_row, [&] {
+      for (int t = 0; t < tokens; ++t) (totals + 4 * t).store((*tile[r][t]).reduce(std::plus{}));
+      kernel.loop("output", 0, tokens, 1,
+                  [&](Value t) { kernel.write_output(token + t, rows[r], (totals + t * 4).load({f32})); });
+    });
 }
 
 }  // namespace
 
 void write_stream(Writer& kernel, const Plan& plan) {
-  const Steps& steps = kernel.steps;
-  kernel.loop("row", kernel.first_row, kernel.end_row, 1, [&](Value row) {
-    kernel.each_tile(plan.tokens, [&](Value token, int size) {
-      std::vector<Sums> tile;
-      tile.reserve(size);
-      for (int t = 0; t < size; ++t) tile.emplace_back(kernel);
-      kernel.each_step([&](Value step, int count) {
-        const Value ahead = kernel.blocks(row, step) + kPrefetchBytes;
-        for (int line = 0; line < kernel.problem.format->bytes(count); line += kCacheLine) (ahead + line).prefetch(1);
-        const Decoder decoder = kernel.decoder(row, step, count);
-        (steps.quantized ? add_codes : add_floats)(kernel, decoder, kernel.record(step, token), tile);
-      });
-      for (int t = 0; t < size; ++t) kernel.write_output(token + t, row, tile[t].total());
-    });
+  const Value spacing = (kernel.end_row - kernel.first_row + (plan.rows - 1)) / plan.rows;
+  kernel.loop("row", kernel.first_row, kernel.first_row + spacing, 1, [&](Value row) {
+    std::vector<Value> rows(plan.rows);
+    for (int r = 0; r < plan.rows; ++r) rows[r] = row + spacing * r;
+    kernel.each_tile(plan.tokens, [&](Value token, int tokens) { write_tile(kernel, rows, token, tokens); });
   });
 }
 

@@ -19,7 +19,7 @@ void Writer::each_step(const StepBody& body) {
 }
 
 void Writer::each_tile(int size, const std::function<void(Value token, int size)>& body) {
-  for (Value next = first_token; size > 0; size /= 2)
+  for (Value next = first_token; size > 0; --size)
     next = loop("token", next, end_token - (size - 1), size, [&](Value token) { body(token, size); });
 }
 

@@ -31,16 +31,14 @@ class Writer : public Function {
   [[nodiscard]] Value blocks(Value row, Value step) const {
     return weights + (row * problem.row_bytes() + step * steps.bytes);
   }
-  [[nodiscard]] Decoder decoder(Value row, Value step, int count) const {
-    return {*problem.format, steps, isa, blocks(row, step), count};
-  }
+  [[nodiscard]] Decoder decoder(Value from, int count) const { return {*problem.format, steps, isa, from, count}; }
   [[nodiscard]] Value record(Value step, Value token) const {
     return records_ + (step * tokens_ + token) * steps.record_bytes();
   }
 
   /// Writes `body` twice: in a loop over the whole steps, and for the tail.
   void each_step(const StepBody& body);
-  /// Covers the tokens with tiles of `size`, and what is left with ever smaller ones.
+  /// Covers the tokens with tiles of `size`, and what is left with a smaller one.
   void each_tile(int size, const std::function<void(Value token, int size)>& body);
   /// Adds the bias and the old y, if wanted, to the sums of consecutive rows, and stores them.
   void write_output(Value token, Value row, Value sums);

@@ -9,11 +9,12 @@ namespace {
 /// A few microseconds of work: less is not worth handing to another core.
 constexpr std::int64_t kLeastSliceBytes = 64 << 10;
 /// More slices than threads let fast cores make up for slow ones.
-constexpr int kSlicesPerThread = 8;
+constexpr int kSlicesPerThread = 4;
 /// With fewer tokens than this, decoding a panel takes a large part of the time.
 constexpr int kLeastBatch = 32;
 
-constexpr std::array kTokenCounts{kFewTokens, kFewTokens + 1};
+/// A token count on either side of the one at which the plan changes.
+std::array<int, 2> token_counts(const Problem& problem) { return {few_tokens(problem), few_tokens(problem) + 1}; }
 
 }  // namespace
 
@@ -38,7 +39,7 @@ std::vector<Program> programs(const Request& request, const Isa& isa) {
   if (problem.operation == Operation::dequantize) return {dequantize_program(problem, isa)};
   if (problem.operation != Operation::matmul) return {};
   std::vector<Program> all{activations_program(problem, isa)};
-  for (const int tokens : kTokenCounts) {
+  for (const int tokens : token_counts(problem)) {
     Program program = matmul_program(problem, isa, choose_plan(request, isa, tokens));
     if (program.name != all.back().name) all.push_back(std::move(program));
   }
@@ -47,13 +48,13 @@ std::vector<Program> programs(const Request& request, const Isa& isa) {
 
 HostKernel::HostKernel(const Request& request, const Isa& isa, const ThreadPool& pool,
                        const std::function<Entry(const Program&)>& find)
-    : problem_(request.problem), pool_(pool) {
+    : problem_(request.problem), pool_(pool), few_tokens_(few_tokens(problem_)) {
   if (problem_.operation == Operation::dequantize) dequantize_ = find(dequantize_program(problem_, isa));
   if (problem_.operation != Operation::matmul) return;
   const Steps steps(*problem_.format, problem_.k, isa);
   token_bytes_ = steps.count() * steps.record_bytes();
   activations_ = find(activations_program(problem_, isa));
-  std::ranges::transform(kTokenCounts, variants_.begin(), [&](int tokens) {
+  std::ranges::transform(token_counts(problem_), variants_.begin(), [&](int tokens) {
     const Plan chosen = choose_plan(request, isa, tokens);
     return Variant{chosen, chosen.text(), find(matmul_program(problem_, isa, chosen))};
   });
@@ -66,8 +67,9 @@ std::size_t HostKernel::workspace_bytes(std::int64_t max_tokens) const {
 }
 
 void HostKernel::matmul(const qj_matmul_args& args, qj_stream /*stream*/) const {
-  // A tile of tokens takes about as long as one pass over the weights.
-  const std::int64_t tiles = std::min<std::int64_t>(ceil_div(args.tokens, kFewTokens), kPanelTokens);
+  // A tile of tokens takes about as long as one pass over the weights. The cap keeps the product within 64 bits.
+  const std::int64_t tiles =
+      std::min<std::int64_t>(ceil_div(args.tokens, variant(args.tokens).plan.tokens), kPanelTokens);
   const std::array<std::int64_t, QJ_STAGES> bytes{args.tokens * problem_.k * 4,
                                                   tiles * problem_.n * problem_.row_bytes()};
   for (int stage = 0; stage < QJ_STAGES; ++stage) {

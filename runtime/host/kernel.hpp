@@ -40,11 +40,12 @@ class HostKernel final : public Kernel {
     Entry entry = nullptr;
   };
 
-  [[nodiscard]] const Variant& variant(std::int64_t tokens) const { return variants_[tokens > kFewTokens ? 1 : 0]; }
+  [[nodiscard]] const Variant& variant(std::int64_t tokens) const { return variants_[tokens > few_tokens_ ? 1 : 0]; }
   void multiply(const Launch& launch, int slice, int slices) const;
 
   Problem problem_;
   const ThreadPool& pool_;
+  int few_tokens_;
   std::size_t token_bytes_ = 0;  // of the workspace
   Entry activations_ = nullptr;
   Entry dequantize_ = nullptr;
