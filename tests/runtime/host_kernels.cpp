@@ -1,0 +1,264 @@
+// What is particular to the host's kernels: each instruction set, slices, and sharing between shapes.
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <cstring>
+
+#include "codegen/reference.hpp"
+#include "codegen/sample.hpp"
+#include "operations/harness/numbers.hpp"
+#include "runtime/host/backend.hpp"
+#include "runtime/host/compiler.hpp"
+#include "runtime/library.hpp"
+#include "support/catch.hpp"
+#include "support/scratch.hpp"
+#include "support/skip.hpp"
+
+namespace qj::host {
+namespace {
+
+using Bytes = std::vector<std::byte>;
+
+std::shared_ptr<Library> library_for(std::string_view target, const char* threads = "1") {
+  static const test::ScratchFolder cache;
+  const std::string name(target);
+  const std::array settings{qj_setting{"QUANTJIT_CACHE_DIR", cache.path().c_str()},
+                            qj_setting{"QUANTJIT_TARGET", name.c_str()}, qj_setting{"QUANTJIT_THREADS", threads}};
+  qj_library_options options{};
+  options.size = sizeof options;
+  options.settings = settings.data();
+  options.setting_count = settings.size();
+  return std::make_shared<Library>(options);
+}
+
+std::vector<std::shared_ptr<Device>> every_level() {
+  std::vector<std::shared_ptr<Device>> devices;
+  for (const Isa& isa : isa_levels()) {
+    if (missing_feature(isa))
+      test::note_skip(fmt::format("this CPU cannot run {}", isa.name));
+    else
+      devices.push_back(open_device(library_for(isa.name)));
+  }
+  return devices;
+}
+
+qj_type public_type(FloatType type) { return test::kTypes.at(static_cast<std::size_t>(type)); }
+float element(const Bytes& all, FloatType type, std::int64_t i) {
+  return test::load(public_type(type), &all[i * bytes_of(type)]);
+}
+
+std::vector<float> decoded(const Problem& problem, const Bytes& weights) {
+  std::vector<float> values(problem.k * problem.n);
+  reference_decode(*problem.format, weights.data(), std::ssize(values), values.data());
+  return values;
+}
+
+/// One whole step and the longest tail that the format allows, for every format, with the types in rotation.
+std::vector<Request> every_format(Operation operation, std::int64_t n) {
+  std::vector<Request> requests;
+  for (const Format& format : formats()) {
+    const auto type = [&](std::size_t period) { return static_cast<FloatType>(requests.size() / period % 3); };
+    const std::int64_t k = format.block_weights == 256 ? 512 : 512 - format.block_weights;
+    requests.push_back({{operation, &format, k, n, false, type(3), type(1)}, ""});
+  }
+  return requests;
+}
+
+/// A matmul whose activations int8 holds exactly, so that only f32 and the output type round. Its first rows and tokens
+/// hold the most extreme codes, which would saturate 16-bit sums.
+struct Matmul {
+  Matmul(const Problem& matmul, std::int64_t token_count) : problem(matmul), tokens(token_count) {
+    const Format& format = *problem.format;
+    sample_weights(format, 1, problem.k * problem.n, weights.data());
+    if (!std::holds_alternative<Float>(format.code)) {
+      const Field& codes = format.field(std::visit([](const auto& code) { return code.field; }, format.code));
+      const int top = 1 << (codes.width() - 1);
+      const std::array extremes{0, top - 1, top, 2 * top - 1};
+      for (std::int64_t block = 0; block < 4 * problem.k / format.block_weights; ++block)
+        fill(codes, &weights[block * format.block_bytes], extremes.at(block * format.block_weights / problem.k));
+    }
+    test::Random random(2);
+    for (std::int64_t i = 0; i < tokens * problem.k; ++i) {
+      const std::int64_t peak = i / problem.k % 2 == 0 ? 127 : -127;
+      const std::int64_t value = i < 2 * problem.k || i % problem.k % 32 == 0 ? peak : random.between(-127, 127);
+      test::store(public_type(problem.input), &x[i * bytes_of(problem.input)], static_cast<float>(value) / 64);
+    }
+    for (float& value : bias) value = random.bell();
+    for (std::size_t at = 0; at < old_y.size(); at += bytes_of(problem.output))
+      test::store(public_type(problem.output), &old_y[at], random.bell());
+  }
+
+  static void fill(const Field& field, std::byte* block, int raw) {
+    for (const std::vector<int>& positions : field.positions)
+      for (int bit = 0; bit < field.width(); ++bit) {
+        const auto mask = static_cast<std::byte>(1 << positions[bit] % 8);
+        block[positions[bit] / 8] =
+            raw >> bit & 1 ? block[positions[bit] / 8] | mask : block[positions[bit] / 8] & ~mask;
+      }
+  }
+
+  /// On the pool, or else in this many slices, the last first.
+  [[nodiscard]] Bytes run(const Kernel& kernel, int slices = 0) const {
+    Bytes y = old_y;
+    Bytes workspace(kernel.workspace_bytes(tokens), test::kPoison);
+    const qj_matmul_args args{
+        sizeof args, weights.data(),   x.data(),         y.data(), tokens, problem.k, problem.n, bias.data(), 1,
+        0,           workspace.data(), workspace.size(), 0};
+    if (slices == 0) kernel.matmul(args, nullptr);
+    for (int stage = 0; stage < QJ_STAGES; ++stage)
+      for (int slice = slices - 1; slice >= 0; --slice) kernel.matmul_slice(args, stage, slice, slices);
+    return y;
+  }
+
+  [[nodiscard]] int count_wrong(const Bytes& y) const {
+    const std::vector<float> w = decoded(problem, weights);
+    const double unit = std::array{0x1p-24, 0x1p-11, 0x1p-8}.at(static_cast<std::size_t>(problem.output));
+    int wrong = 0;
+    for (std::int64_t token = 0; token < tokens; ++token) {
+      std::vector<double> input(problem.k);
+      for (std::int64_t k = 0; k < problem.k; ++k) input[k] = element(x, problem.input, token * problem.k + k);
+      for (std::int64_t row = 0, at = token * problem.n; row < problem.n; ++row, ++at) {
+        double sum = static_cast<double>(bias[row]) + element(old_y, problem.output, at);
+        double size = 8;  // of the terms, counting those that a biased code or a minimum cancels
+        for (std::int64_t k = 0; k < problem.k; ++k) {
+          sum += input[k] * w[row * problem.k + k];
+          size += std::abs(input[k]) * (std::abs(w[row * problem.k + k]) + 0.05);
+        }
+        wrong += !(std::abs(element(y, problem.output, at) - sum) <= 0x1p-20 * size + unit * std::abs(sum));
+      }
+    }
+    return wrong;
+  }
+
+  Problem problem;
+  std::int64_t tokens;
+  Bytes weights = Bytes(problem.n * problem.row_bytes());
+  Bytes x = Bytes(tokens * problem.k * bytes_of(problem.input));
+  Bytes old_y = Bytes(tokens * problem.n * bytes_of(problem.output));
+  std::vector<float> bias = std::vector<float>(problem.n);
+};
+
+/// How many values differ from the reference's, rounded to the output type.
+int count_misdecoded(const Kernel& kernel, const Problem& problem, const Bytes& weights) {
+  Bytes y(problem.k * problem.n * bytes_of(problem.output));
+  kernel.dequantize({sizeof(qj_dequantize_args), weights.data(), y.data(), problem.k, nullptr, 0}, nullptr);
+  int wrong = 0;
+  std::int64_t i = 0;
+  for (const float exact : decoded(problem, weights)) {
+    const float wanted = test::rounded(public_type(problem.output), exact);
+    const float got = element(y, problem.output, i++);
+    wrong += std::isnan(wanted) ? !std::isnan(got) : std::bit_cast<int>(got) != std::bit_cast<int>(wanted);
+  }
+  return wrong;
+}
+
+}  // namespace
+
+TEST_CASE("Every level multiplies every format, in both families", "[host]") {
+  const std::vector<Request> requests = every_format(Operation::matmul, 83);
+  for (const std::shared_ptr<Device>& device : every_level()) {
+    const auto kernels = device->prepare(requests);
+    for (std::size_t i = 0; i < requests.size(); ++i) {
+      const Problem& problem = requests[i].problem;
+      REQUIRE(kernels[i]->plan(3) != kernels[i]->plan(19));
+      for (const int tokens : {1 + static_cast<int>(i) % 4, 17 + static_cast<int>(i) % 3}) {
+        INFO(device->info().target << ": " << describe(problem) << ", " << tokens << " tokens");
+        const Matmul matmul(problem, tokens);
+        CHECK(matmul.count_wrong(matmul.run(*kernels[i])) == 0);
+      }
+    }
+  }
+}
+
+TEST_CASE("Every level decodes any bits as the reference does", "[host]") {
+  const std::vector<Request> requests = every_format(Operation::dequantize, 64);
+  test::Random random(3);
+  for (const std::shared_ptr<Device>& device : every_level()) {
+    const auto kernels = device->prepare(requests);
+    for (std::size_t i = 0; i < requests.size(); ++i) {
+      INFO(device->info().target << ": " << describe(requests[i].problem));
+      Bytes weights(kernels[i]->packed_bytes());
+      std::ranges::generate(weights, [&] { return static_cast<std::byte>(random.bits()); });
+      CHECK(count_misdecoded(*kernels[i], requests[i].problem, weights) == 0);
+    }
+  }
+}
+
+TEST_CASE("Every level rounds to 16 bits at and beside each tie", "[host]") {
+  for (const FloatType type : {FloatType::f16, FloatType::bf16}) {
+    // Every pattern of the bits that f16 keeps and the one below, alone and with a neighbour on either side.
+    std::vector<std::uint32_t> values;
+    const int spacing = type == FloatType::f16 ? 12 : 15;
+    for (std::uint64_t bits = 0; bits <= UINT32_MAX; bits += 1U << spacing)
+      for (const int beside : {-1, 0, 1})
+        if (type == FloatType::bf16 || bits % 7 == 0) values.push_back(bits + beside);
+    Bytes weights(4 * values.size());
+    std::memcpy(weights.data(), values.data(), weights.size());
+    const std::array request{
+        Request{{Operation::dequantize, find_format("F32"), std::ssize(values), 1, false, {}, type}, ""}};
+    for (const std::shared_ptr<Device>& device : every_level()) {
+      INFO(device->info().target << " to " << name_of(type));
+      CHECK(count_misdecoded(*device->prepare(request).front(), request[0].problem, weights) == 0);
+    }
+  }
+}
+
+TEST_CASE("Results have the same bits for any slices and threads", "[host]") {
+  const auto alone = open_device(library_for("cpu"));
+  const auto pooled = open_device(library_for("cpu", "5"));
+  for (const char* format : {"Q5_K", "BF16"}) {
+    const Problem problem{Operation::matmul, find_format(format), 1024, 203};
+    for (const std::string& plan : alone->plans(problem, 1)) {
+      const std::array request{Request{problem, plan}};
+      const auto kernel = std::move(alone->prepare(request).front());
+      for (const int tokens : {1, 7, 261}) {
+        INFO(format << ", " << plan << ", " << tokens << " tokens");
+        CHECK(kernel->plan(tokens) == plan);
+        const Matmul matmul(problem, tokens);
+        const Bytes expected = matmul.run(*kernel);
+        if (tokens < 10) CHECK(matmul.count_wrong(expected) == 0);
+        CHECK((matmul.run(*pooled->prepare(request).front()) == expected));
+        for (const int slices : {1, 2, 3, 16, 1000}) CHECK((matmul.run(*kernel, slices) == expected));
+      }
+    }
+  }
+}
+
+TEST_CASE("Shapes that differ only in N share their kernels, and levels do not", "[host]") {
+  const auto recipes = [](const std::string& target, std::int64_t n) {
+    std::vector<std::string> keys;
+    const Request request{{Operation::matmul, find_format("Q4_K"), 4096, n}, ""};
+    for (const Recipe& recipe : open_toolchain(library_for(target), target)->recipes(request))
+      keys.push_back(recipe.context + recipe.source);
+    return keys;
+  };
+  CHECK((recipes("cpu", 1024) == recipes("cpu", 128256)));
+  for (const Isa& isa : isa_levels())
+    CHECK((recipes(std::string(isa.name), 1024).back() != recipes("cpu", 1024).back()));
+}
+
+TEST_CASE("Foreign targets, plans and forms of code are refused by name", "[host]") {
+  const auto library = library_for("cpu");
+  CHECK(open_toolchain(library, "sm_90a") == nullptr);
+  CHECK(open_device(library_for("sm_90a"))->info().target == "cpu");
+
+  const auto message = [&](const std::string& plan, qj_code_form form) -> std::string {
+    try {
+      return open_toolchain(library, "cpu")->emit({{Operation::matmul, find_format("Q8_0"), 64, 64}, plan}, 1, form);
+    } catch (const std::invalid_argument& error) {
+      return error.what();
+    }
+  };
+  CHECK(message("", QJ_LLVM_IR).find("define void @stream_") != std::string::npos);
+  CHECK(message("", QJ_PTX).starts_with("cpu is a CPU target"));
+  CHECK(message("host-panel rows=3 tokens=4", QJ_SOURCE).starts_with("'host-panel rows=3 tokens=4' is not a plan"));
+
+  Isa unheard_of = isa_levels().front();
+  CHECK(!missing_feature(unheard_of));
+  unheard_of.features = "no-such-feature";
+  CHECK(missing_feature(unheard_of).value_or("") == "no-such-feature");
+}
+
+}  // namespace qj::host
