@@ -6,7 +6,7 @@
 namespace qj::gpu {
 
 struct Span {
-  const u8* first;
+  const u8* first;  // aligned to 16 bytes
   i64 bytes;
 };
 
@@ -14,10 +14,8 @@ template <int kThreads, int kLoadsInFlight>
 QJ_DEVICE void sweep(const Span& span) {
   using Piece = Vector<float, 4>;
   constexpr i64 kPieceBytes = sizeof(Piece);
-  const i64 to_aligned = static_cast<i64>(-reinterpret_cast<u64>(span.first) % kPieceBytes);
-  const i64 head = to_aligned < span.bytes ? to_aligned : span.bytes;
-  const i64 count = (span.bytes - head) / kPieceBytes;
-  const Piece* pieces = reinterpret_cast<const Piece*>(span.first + head);
+  const i64 count = span.bytes / kPieceBytes;
+  const auto* const pieces = reinterpret_cast<const Piece*>(span.first);
 
   u32 folded = 0;
   constexpr i64 kStep = i64{kThreads} * kLoadsInFlight;
@@ -30,10 +28,8 @@ QJ_DEVICE void sweep(const Span& span) {
     for (const Piece& piece : loaded)
       folded ^= bits_of(piece.at[0]) ^ bits_of(piece.at[1]) ^ bits_of(piece.at[2]) ^ bits_of(piece.at[3]);
   }
-  if (block_index() == 0) {
-    if (thread_index() < head) folded ^= span.first[thread_index()];
-    if (const i64 at = head + count * kPieceBytes + thread_index(); at < span.bytes) folded ^= span.first[at];
-  }
+  if (const i64 at = count * kPieceBytes + thread_index(); block_index() == 0 && at < span.bytes)
+    folded ^= span.first[at];
   // Without a use, the assembler would drop the loads.
   reinterpret_cast<u32*>(shared_memory())[thread_index()] = folded;
 }

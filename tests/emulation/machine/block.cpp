@@ -138,22 +138,16 @@ std::string Block::describe_deadlock() const {
   return text + shared_.describe_barriers();
 }
 
-void Block::meet(Meeting& meeting, const char* instruction, int count, const int& alive, void* operands,
-                 Combine combine) {
-  if (meeting.present.empty()) {
-    meeting.instruction = instruction;
-    meeting.count = count;
-  } else if (meeting.instruction != instruction && std::strcmp(meeting.instruction, instruction) != 0) {
+void Block::meet(Meeting& meeting, const char* instruction, const int& expected, void* operands, Combine combine) {
+  if (meeting.present.empty()) meeting.instruction = instruction;
+  if (meeting.instruction != instruction && std::strcmp(meeting.instruction, instruction) != 0)
     fail(fmt::format("it is in {} while others of its warp are in {}", instruction, meeting.instruction));
-  } else if (meeting.count != count) {
-    fail(fmt::format("it waits for {} threads at a barrier where others wait for {}", count, meeting.count));
-  }
   thread().operands = operands;
   meeting.present.push_back(&thread());
   const unsigned this_time = meeting.times_held;
   wait(instruction, [&] {
     if (meeting.times_held != this_time) return true;
-    if (static_cast<int>(meeting.present.size()) < (count != 0 ? count : alive)) return false;
+    if (static_cast<int>(meeting.present.size()) < expected) return false;
     if (combine != nullptr) {
       std::ranges::sort(meeting.present);
       combine(meeting.present);
@@ -166,11 +160,9 @@ void Block::meet(Meeting& meeting, const char* instruction, int count, const int
 
 void Block::meet_warp(const char* instruction, void* operands, Combine combine) {
   Warp& warp = warps_[position.thread / kWarpSize];
-  meet(warp.meeting, instruction, combine != nullptr ? kWarpSize : 0, warp.alive, operands, combine);
+  meet(warp.meeting, instruction, combine != nullptr ? kWarpSize : warp.alive, operands, combine);
 }
 
-void Block::meet_at_barrier(int barrier, int count, void* operands, Combine combine) {
-  meet(barriers_[barrier], barrier == 0 ? "sync_block" : "sync_threads", count, alive_, operands, combine);
-}
+void Block::meet_block() { meet(meeting_, "sync_block", alive_, nullptr, nullptr); }
 
 }  // namespace qj::emulation

@@ -47,7 +47,7 @@ struct Thread {
 
 class Block {
  public:
-  /// Carries out an instruction for all the threads that met at it. A warp's are in lane order.
+  /// Carries out an instruction for all the lanes of a warp, which are in order.
   using Combine = void (*)(std::span<Thread* const> threads);
 
   Block(const Launch& launch, int index, SharedMemory& shared, std::minstd_rand& random);
@@ -87,15 +87,11 @@ class Block {
 
   /// With `combine`, all 32 lanes must come. Without, those that have not ended.
   void meet_warp(const char* instruction, void* operands, Combine combine);
-  /// With a `count` of 0, all threads that have not ended must come.
-  void meet_at_barrier(int barrier, int count, void* operands, Combine combine);
-
-  static constexpr int kNamedBarriers = 16;
+  void meet_block();
 
  private:
   struct Meeting {
     const char* instruction = nullptr;
-    int count = 0;
     std::vector<Thread*> present;
     unsigned times_held = 0;
   };
@@ -105,7 +101,7 @@ class Block {
     int alive = 0;
   };
 
-  void meet(Meeting& meeting, const char* instruction, int count, const int& alive, void* operands, Combine combine);
+  void meet(Meeting& meeting, const char* instruction, const int& expected, void* operands, Combine combine);
   bool run_warp(int warp);
   [[nodiscard]] std::string describe_deadlock() const;
   void check_wgmmas() const;
@@ -118,7 +114,7 @@ class Block {
   std::minstd_rand& random_;
   std::vector<Thread> threads_;
   std::vector<Warp> warps_;
-  std::array<Meeting, kNamedBarriers> barriers_;
+  Meeting meeting_;
   int alive_;
   int spare_registers_ = 0;
   bool previous_kernels_done_ = false;

@@ -11,7 +11,6 @@ namespace qj::gpu {
 u32 shared_address(const void* pointer);
 void sync_warp();
 void sync_block();
-bool sync_threads(int barrier, int threads, bool vote);
 u32 shuffle(u32 value, int lane);
 u32 shuffle_xor(u32 value, int mask);
 bool any_lane(bool vote);

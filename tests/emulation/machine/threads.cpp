@@ -28,11 +28,6 @@ namespace {
 
 constexpr int kMostPolls = 1 << 20;
 
-void share_any_vote(std::span<Thread* const> threads) {
-  const bool any = std::ranges::any_of(threads, operands_of<bool>);
-  for (const Thread* thread : threads) operands_of<bool>(thread) = any;
-}
-
 void check_counter(const u32* counter) {
   if (reinterpret_cast<std::uintptr_t>(counter) % sizeof(u32) != 0) fail("a misaligned counter");
 }
@@ -40,15 +35,7 @@ void check_counter(const u32* counter) {
 }  // namespace
 
 void sync_warp() { Block::current().meet_warp("sync_warp", nullptr, nullptr); }
-void sync_block() { Block::current().meet_at_barrier(0, 0, nullptr, nullptr); }
-
-bool sync_threads(int barrier, int threads, bool vote) {
-  if (barrier < 1 || barrier >= Block::kNamedBarriers || threads <= 0 || threads % kWarpSize != 0)
-    fail(fmt::format("sync_threads for {} threads at barrier {}", threads, barrier));
-  sync_warp();  // a warp arrives as one
-  Block::current().meet_at_barrier(barrier, threads, &vote, share_any_vote);
-  return vote;
-}
+void sync_block() { Block::current().meet_block(); }
 
 u32 shuffle(u32 value, int lane) {
   struct Operands {
@@ -68,7 +55,10 @@ u32 shuffle(u32 value, int lane) {
 u32 shuffle_xor(u32 value, int mask) { return shuffle(value, position.thread ^ mask); }
 
 bool any_lane(bool vote) {
-  Block::current().meet_warp("any_lane", &vote, share_any_vote);
+  Block::current().meet_warp("any_lane", &vote, [](std::span<Thread* const> lanes) {
+    const bool any = std::ranges::any_of(lanes, operands_of<bool>);
+    for (const Thread* thread : lanes) operands_of<bool>(thread) = any;
+  });
   return vote;
 }
 
