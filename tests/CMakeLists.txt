@@ -52,6 +52,8 @@ set_source_files_properties(${harness} PROPERTIES COMPILE_OPTIONS -O2)
 set_tests_properties(operations PROPERTIES ENVIRONMENT QUANTJIT_TEST_DEVICE=cpu)
 qj_add_test(operations-gpu SKIPPABLE ENVIRONMENT QUANTJIT_TEST_DEVICE=cuda:0 COMMAND $<TARGET_FILE:test_operations>)
 if(QJ_EMULATION_ENVIRONMENT)
+  add_dependencies(test_operations qj_emulation)
+  add_dependencies(test_runtime qj_emulation)
   qj_add_test(operations-emulated
     ENVIRONMENT ${QJ_EMULATION_ENVIRONMENT} QUANTJIT_TEST_DEVICE=cuda:0 QUANTJIT_TEST_EMULATED=1
     COMMAND $<TARGET_FILE:test_operations>)
