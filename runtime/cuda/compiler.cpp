@@ -17,7 +17,7 @@ namespace {
 
 /// NVRTC's defaults keep subnormals and round as IEEE 754 does, and the kernels rely on both.
 std::vector<std::string> options_for(const Architecture& architecture) {
-  return {fmt::format("--gpu-architecture={}", architecture.name), "--std=c++20", "--device-as-default-execution-space",
+  return {fmt::format("--gpu-architecture={}", architecture.name), "--std=c++20",
           "--device-as-default-execution-space"};
 }
 
