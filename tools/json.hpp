@@ -1,13 +1,19 @@
-// JSON output, shared by the commands that offer --json.
+// JSON: the library's answers, and the output of --json.
 #pragma once
 
 #include <fmt/core.h>
 
 #include <nlohmann/json.hpp>
+#include <string>
+
+#include "tools/text.hpp"
 
 namespace qj::tools {
 
 using Json = nlohmann::ordered_json;
+
+/// A string member, made safe to print.
+inline std::string text_at(const Json& object, const char* key) { return printable(object.at(key).get<std::string>()); }
 
 /// All ASCII, so no name reaches a terminal as a control code. Invalid UTF-8 becomes U+FFFD.
 inline void print_json(const Json& json) {

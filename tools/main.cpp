@@ -92,6 +92,12 @@ std::pair<CLI::App&, Options&> add_command(CLI::App& parent, const std::string& 
   return {*parent.add_subcommand(name, help)->callback([options, action] { action(*options); }), *options};
 }
 
+void define_info(CLI::App& app) {
+  auto [command, options] = add_command(app, "info", "Describe this machine, or a model", info);
+  command.add_option("model", options.model, "A GGUF file whose tensors to list");
+  command.add_flag("--json", options.json, "Print JSON");
+}
+
 void define_prewarm(CLI::App& app) {
   auto [command, options] = add_command(app, "prewarm", "Compile a model's kernels into the cache", prewarm);
   add_matrices(command, options.selection);
@@ -144,6 +150,28 @@ void define_check(CLI::App& app) {
   command.add_flag("--csv", options.csv, "Print a row for each case, as CSV");
 }
 
+void define_cache(CLI::App& app) {
+  CLI::App& group = *app.add_subcommand("cache", "Look after the kernel cache")->require_subcommand(1);
+  const auto add = [&](const std::string& name, qj_cache_action action, const std::string& help) {
+    auto added = add_command(group, name, help, cache);
+    auto& [command, options] = added;
+    options.action = action;
+    command.add_flag("--json", options.json, "Print JSON");
+    if (action == QJ_CACHE_EXPORT || action == QJ_CACHE_IMPORT)
+      command.add_option("archive", options.archive, "The archive file")->required();
+    if (action == QJ_CACHE_PRUNE) {
+      command.add_option("--keep", options.keep_bytes, "The size to leave, such as 500M or 0 (default: the size cap)")
+          ->transform(CLI::AsSizeValue(false))
+          ->type_name("SIZE");
+    }
+  };
+  add("list", QJ_CACHE_LIST, "List the cached kernels");
+  add("verify", QJ_CACHE_VERIFY, "Check every entry, and fail if one is damaged");
+  add("prune", QJ_CACHE_PRUNE, "Delete the least recently used entries");
+  add("export", QJ_CACHE_EXPORT, "Write the cache to an archive");
+  add("import", QJ_CACHE_IMPORT, "Add an archive's entries to the cache");
+}
+
 void define_sample(CLI::App& app) {
   auto [command, path] = add_command(app, "sample", "Write a small model of made-up weights", sample);
   command.add_option("output", path, "The GGUF file to write")->required();
@@ -153,7 +181,8 @@ int dispatch(int argc, char** argv) {
   CLI::App app("Quantized matmul kernels, written at run time for this device, format and shape.", "quantjit");
   app.set_version_flag("--version", qj_version());
   app.require_subcommand(0, 1);
-  for (const auto define : {define_prewarm, define_run, define_emit, define_bench, define_check, define_sample})
+  for (const auto define :
+       {define_info, define_prewarm, define_run, define_emit, define_bench, define_check, define_cache, define_sample})
     define(app);
   try {
     app.parse(argc, argv);

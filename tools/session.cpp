@@ -5,6 +5,7 @@
 
 #include <cstdio>
 
+#include "tools/json.hpp"
 #include "tools/text.hpp"
 
 namespace qj::tools {
@@ -37,12 +38,11 @@ quantjit::Device open_device(const DeviceOptions& options) {
 
 std::vector<std::string> detect_targets(const quantjit::Library& library) {
   std::vector<std::string> targets;
-  for (int gpu = 0; gpu < library.gpu_count(); ++gpu) {
-    try {
-      targets.emplace_back(quantjit::Device(library, fmt::format("cuda:{}", gpu)).info().target);
-    } catch (const quantjit::Error& error) {
-      if (error.status() != QJ_UNSUPPORTED) throw;
-    }
+  // Opening a GPU would take a context's worth of its memory. Describing loads NVRTC, which a CPU has no use for.
+  if (library.gpu_count() > 0) {
+    const Json machine = Json::parse(library.describe());
+    for (const Json& device : machine.at("devices"))
+      if (device.at("is_gpu") && !text_at(device, "target").empty()) targets.push_back(text_at(device, "target"));
   }
   if (targets.empty()) targets.emplace_back(quantjit::Device(library, "cpu").info().target);
   return targets;

@@ -109,7 +109,7 @@ void Reference::compare(const quantjit::Problem& problem, std::span<const std::b
       const double found = load_float(problem.output, &y[at]);
       const std::int32_t slot = slot_of_row_[row];
       if (!std::isfinite(found) && errors.fault.empty())
-        errors.fault = fmt::format("y[{}, {}] is {}, or was not written", token, row, found);
+        errors.fault = fmt::format("y[{}, {}] is {}: it was not written, or a weight is not finite", token, row, found);
       if (slot < 0) continue;
       const double error = found - expected[slot];
       if (std::abs(error) > tolerance * output_scales_[slot] && errors.fault.empty())

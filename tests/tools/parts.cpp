@@ -1,0 +1,157 @@
+// The command's parts on their own: readers on damaged bytes, text, and whether `check` notices a wrong result.
+#include <cmath>
+#include <cstring>
+#include <numeric>
+#include <random>
+#include <string>
+#include <vector>
+
+#include "support/catch.hpp"
+#include "tools/files/gguf.hpp"
+#include "tools/files/npy.hpp"
+#include "tools/floats.hpp"
+#include "tools/text.hpp"
+#include "tools/workload/accuracy.hpp"
+#include "tools/workload/operands.hpp"
+
+namespace qj::tools {
+namespace {
+
+using test::says;
+
+std::span<const std::byte> bytes_in(std::string_view text) { return std::as_bytes(std::span(text)); }
+
+/// Its last tensor ends the file, with no padding after it.
+std::string small_gguf() {
+  const std::vector<std::byte> blocks(2 * 34, std::byte{1});
+  const std::vector<std::byte> floats(8 * sizeof(float), std::byte{2});
+  const std::vector<Tensor> tensors{{"a", quantjit::format_by_name("Q8_0").id, {32, 2}, blocks},
+                                    {"b", quantjit::format_by_name("F32").id, {8}, floats}};
+  return serialize_gguf("test", tensors);
+}
+
+std::string npy_file(const std::string& header, std::size_t data_bytes) {
+  return std::string("\x93NUMPY\x01\x00", 8) + static_cast<char>(header.size()) + '\0' + header +
+         std::string(data_bytes, '\0');
+}
+
+std::string small_npy() { return npy_file("{'descr': '<f4', 'fortran_order': True, 'shape': (2, 3), }\n", 24); }
+
+/// Calls `read` on many seeded corruptions of the file, and returns how many it refused.
+template <class Read>
+int count_refusals(const std::string& file, int trials, Read read) {
+  std::mt19937 random(7);
+  int refused = 0;
+  for (int trial = 0; trial < trials; ++trial) {
+    std::string damaged = file;
+    for (int i = 0; i <= trial % 3; ++i) damaged[random() % damaged.size()] = static_cast<char>(random());
+    try {
+      read(bytes_in(damaged));
+    } catch (const std::runtime_error&) {
+      ++refused;
+    }
+  }
+  return refused;
+}
+
+TEST_CASE("a file cut off anywhere is refused as cut off") {
+  const std::string gguf = small_gguf();
+  const std::string npy = small_npy();
+  REQUIRE(parse_gguf(bytes_in(gguf)).tensors.size() == 2);
+  REQUIRE(NpyArray(bytes_in(npy)).shape() == std::vector<std::int64_t>{2, 3});
+  for (std::size_t size = std::strlen("GGUF"); size < gguf.size(); ++size)
+    REQUIRE_THROWS_WITH(parse_gguf(bytes_in(gguf).first(size)), says("cut off"));
+  for (std::size_t size = std::strlen("?NUMPY"); size < npy.size(); ++size)
+    REQUIRE_THROWS_WITH(NpyArray(bytes_in(npy).first(size)), says("cut off"));
+}
+
+TEST_CASE("a damaged file is refused, or is read within its bounds") {
+  constexpr int kTrials = 5000;
+  const int gguf_refusals = count_refusals(small_gguf(), kTrials, [](std::span<const std::byte> file) {
+    for (const Tensor& tensor : parse_gguf(file).tensors) {
+      if (tensor.data.empty()) continue;
+      const auto offset = static_cast<std::size_t>(tensor.data.data() - file.data());
+      REQUIRE((offset <= file.size() && tensor.data.size() <= file.size() - offset));
+    }
+  });
+  const int npy_refusals = count_refusals(small_npy(), kTrials, [](std::span<const std::byte> file) {
+    const std::vector<std::int64_t> shape = NpyArray(file).shape();
+    REQUIRE(std::reduce(shape.begin(), shape.end(), std::int64_t{1}, std::multiplies()) * 2 <= 24);
+  });
+  CHECK(gguf_refusals > kTrials / 10);
+  CHECK(npy_refusals > kTrials / 10);
+}
+
+TEST_CASE(".npy headers from other writers read alike") {
+  const std::string header = GENERATE("{'descr':'<f4','fortran_order':False,'shape':(2,3)}",
+                                      R"({"shape": (2, 3,), "descr": "=f4", "fortran_order": False})",
+                                      "{'descr': 'f4', 'fortran_order': False, 'shape': (2L, 3L), }   \n");
+  CHECK(NpyArray(bytes_in(npy_file(header, 24))).shape() == std::vector<std::int64_t>{2, 3});
+}
+
+TEST_CASE("every f16 widens as the compiler widens it") {
+  int wrong = 0;
+  for (std::uint32_t bits = 0; bits <= 0xffff; ++bits) {
+    const auto half = static_cast<std::uint16_t>(bits);
+    const float expected = std::bit_cast<_Float16>(half);
+    const float found = load_float(QJ_F16, reinterpret_cast<const std::byte*>(&half));
+    if (std::isnan(expected) ? !std::isnan(found) : found != expected) ++wrong;
+  }
+  CHECK(wrong == 0);
+}
+
+TEST_CASE("bf16 rounds ties to even") {
+  const std::vector<float> values{1 + 0x1p-8F, 1 + 0x3p-8F, -1 - 0x1.01p-8F};
+  CHECK(load_floats(QJ_BF16, store_floats(QJ_BF16, values)) == std::vector<float>{1, 1 + 0x1p-6F, -1 - 0x1p-7F});
+}
+
+TEST_CASE("untrusted text stays text") {
+  CHECK(printable("blk.0.权重") == "blk.0.权重");
+  CHECK(printable("a\x1b[2Jb\n") == R"(a\x1b[2Jb\n)");
+  CHECK(printable("a\xffz") == R"(a\xffz)");
+  CHECK(csv_field("=1+1") == "'=1+1");
+  CHECK(csv_field(" @SUM(A1,B1)") == R"csv("' @SUM(A1,B1)")csv");
+  CHECK(csv_field("a;=1") == R"("a;=1")");
+}
+
+TEST_CASE("the reference passes right outputs and notices wrong ones") {
+  const Matrix matrix{quantjit::format_by_name("Q8_0").id, 64, 2 * kRowPeriod + 3};
+  constexpr std::int64_t kTokens = kTokenPeriod + 2;
+  constexpr double kLimit = 2e-6;
+  const std::vector<std::byte> rows = sample_rows(matrix);
+  const std::vector<float> w = quantjit::reference_decode(matrix.format, rows.data(), kRowPeriod * matrix.k);
+  const std::vector<float> x = load_floats(QJ_F32, sample_tokens(matrix.k, QJ_F32));
+  std::vector<float> y(kTokens * matrix.n);
+  for (std::int64_t i = 0; i < std::ssize(y); ++i) {
+    const auto token = x.begin() + i / matrix.n % kTokenPeriod * matrix.k;
+    y[i] = std::inner_product(token, token + matrix.k, w.begin() + i % matrix.n % kRowPeriod * matrix.k, 0.0F);
+  }
+  const auto compare = [&] {
+    Reference::Errors errors;
+    Reference(matrix, rows).compare(matrix.problem(QJ_MATMUL), std::as_bytes(std::span(y)), 0, kLimit, errors);
+    return errors;
+  };
+
+  SECTION("right") {
+    const Reference::Errors errors = compare();
+    CHECK(errors.fault.empty());
+    CHECK(errors.compared == std::ssize(y));
+    CHECK(errors.squared_error < 1e-12 * errors.squared_expected);
+  }
+  SECTION("one wrong output") {
+    y.back() += 0.05F;
+    CHECK_THAT(compare().fault, says("y[32, 256]"));
+  }
+  SECTION("one output not written") {
+    y[matrix.n + 5] = NAN;
+    CHECK_THAT(compare().fault, says("y[1, 5]"));
+  }
+  SECTION("all a little off") {
+    for (float& value : y) value *= 1.002F;
+    const Reference::Errors errors = compare();
+    CHECK(std::abs(errors.squared_error / errors.squared_expected - 4e-6) < 1e-8);
+  }
+}
+
+}  // namespace
+}  // namespace qj::tools

@@ -1,0 +1,386 @@
+"""The quantjit command from end to end on the CPU, on files that the gguf and numpy packages write and read."""
+
+import csv
+import io
+import json
+import os
+import struct
+import subprocess
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+import pytest
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+Type = gguf.GGMLQuantizationType
+Tensors = dict[str, tuple[Array, int]]
+
+K, N = 256, 40
+INT8_LIMIT, FLOAT_LIMIT = 1.5e-4, 2e-6
+HOSTILE_NAME = '=cmd|"x",\x1b[2J\u009b'
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _shared_cache(tmp_path_factory: pytest.TempPathFactory) -> None:
+    os.environ["QUANTJIT_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+
+
+def quantjit(*args: object, status: int = 0, **settings: object) -> subprocess.CompletedProcess[str]:
+    environment = os.environ | {f"QUANTJIT_{name.upper()}": str(value) for name, value in settings.items()}
+    command = [os.environ["QUANTJIT_BIN"], *map(str, args)]
+    result = subprocess.run(command, capture_output=True, encoding="utf-8", env=environment, timeout=300, check=False)
+    assert result.returncode == status, result.stderr
+    return result
+
+
+def refusal(*args: object, status: int = 1, **settings: object) -> str:
+    result = quantjit(*args, status=status, **settings)
+    assert not result.stdout
+    return result.stderr
+
+
+def rows_of(*args: object, status: int = 0) -> list[dict[str, str]]:
+    return list(csv.DictReader(io.StringIO(quantjit(*args, "--device", "cpu", "--csv", status=status).stdout)))
+
+
+def noise(*shape: int) -> Array:
+    return np.random.default_rng(shape).standard_normal(shape, np.float32)
+
+
+def weights(kind: Type, n: int = N) -> tuple[Array, int]:
+    if kind in (Type.F32, Type.F16, Type.Q4_0, Type.Q8_0):
+        return gguf.quantize(noise(n, K), kind), kind
+    # The package cannot quantize to the others, so draw arbitrary blocks and keep those of a sensible size.
+    blocks = np.random.default_rng(1).integers(256, size=(100 * n, gguf.GGML_QUANT_SIZES[kind][1]), dtype=np.uint8)
+    with np.errstate(all="ignore"):
+        peaks = np.abs(gguf.dequantize(blocks, kind)).max(axis=1)
+    return blocks[(peaks > 1) & (peaks < 8)][:n], kind
+
+
+def write_model(path: Path, tensors: Tensors, alignment: int = 32, **options: Any) -> Path:
+    writer = gguf.GGUFWriter(path, "llama", **options)
+    writer.add_custom_alignment(alignment)
+    writer.add_token_list(["a", "", "ü"])
+    writer.add_array("nested", [[1, 2], ["three"]])
+    for name, (data, kind) in tensors.items():
+        writer.add_tensor(name, data, raw_dtype=kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
+def patch(path: Path, old: bytes, new: bytes) -> None:
+    data = path.read_bytes()
+    assert data.count(old) == 1
+    path.write_bytes(data.replace(old, new))
+
+
+def tensor_entry(name: str, kind: int, k: int = K, n: int = N) -> bytes:
+    return name.encode() + struct.pack("<IQQI", 2, k, n, kind)
+
+
+def run_args(model: Path, tensor: str = "w") -> list[object]:
+    files = ["--input", model.with_name("x.npy"), "--output", model.with_name("y.npy")]
+    return ["run", model, tensor, *files, "--device", "cpu"]
+
+
+def assert_product(model: Path, x: Array, tensor: tuple[Array, int], name: str = "w", **settings: object) -> None:
+    """Runs on the x.npy beside the model, which is written here unless it is there already."""
+    if not model.with_name("x.npy").exists():
+        np.save(model.with_name("x.npy"), x)
+    quantjit(*run_args(model, name), **settings)
+    y = np.load(model.with_name("y.npy"))
+    expected = x.astype(np.float64) @ gguf.dequantize(*tensor).astype(np.float64).T
+    assert (y.dtype, y.shape) == (np.float32, expected.shape)
+    limit = INT8_LIMIT if gguf.GGML_QUANT_SIZES[tensor[1]][0] > 1 else FLOAT_LIMIT
+    assert np.sum((y - expected) ** 2) <= limit * np.sum(expected**2)
+
+
+@pytest.fixture
+def model(tmp_path: Path) -> Path:
+    return write_model(tmp_path / "model.gguf", {"w": weights(Type.F32)})
+
+
+@pytest.fixture
+def mixed_model(tmp_path: Path) -> Path:
+    tensors = {
+        "token_embd.weight": weights(Type.Q8_0),
+        "blk.0.attn_q.weight": weights(Type.Q4_K),
+        "blk.1.attn_q.weight": weights(Type.Q4_K),
+        "blk.0.attn_norm.weight": (noise(K), Type.F32),
+        "blk.0.ssm_conv1d.weight": (noise(K, 4), Type.F32),
+        "blk.0.ffn_up_exps.weight": (noise(2, 3, K), Type.F32),
+        "ids": (np.zeros((2, 2), np.int32), Type.I32),
+        "forked": weights(Type.Q4_0),
+    }
+    path = write_model(tmp_path / "mixed.gguf", tensors)
+    patch(path, tensor_entry("forked", Type.Q4_0), tensor_entry("forked", 137))
+    return path
+
+
+# ---- run
+
+
+@pytest.mark.parametrize("kind", [Type.F16, Type.Q8_0, Type.Q4_K, Type.IQ4_XS], ids=lambda kind: kind.name)
+def test_run_matches_the_gguf_package(tmp_path: Path, kind: Type) -> None:
+    tensor = weights(kind)
+    assert_product(write_model(tmp_path / "m.gguf", {"before": (noise(3), Type.F32), "w": tensor}), noise(9, K), tensor)
+
+
+@pytest.mark.parametrize("dtype", ["<f2", ">f2", "<f4", ">f4", "<f8", ">f8"])
+@pytest.mark.parametrize("order", ["C", "F"])
+def test_run_reads_every_float_layout(model: Path, dtype: str, order: Any) -> None:
+    assert_product(model, np.asarray(noise(2, 3, K), dtype, order), weights(Type.F32))
+
+
+@pytest.mark.parametrize("shape", [(K,), (1, K), (0, K), (2, 0, K), (2, 1, 3, K)], ids=str)
+@pytest.mark.parametrize("version", [(1, 0), (2, 0), (3, 0)], ids=str)
+def test_run_reads_every_shape_and_version(model: Path, shape: tuple[int, ...], version: tuple[int, int]) -> None:
+    with model.with_name("x.npy").open("wb") as file:
+        np.lib.format.write_array(file, noise(*shape), version)
+    assert_product(model, noise(*shape), weights(Type.F32))
+
+
+BAD_INPUTS: dict[str, Callable[[io.BytesIO], object]] = {
+    "int64": lambda file: np.save(file, np.ones((2, K), np.int64)),
+    "complex64": lambda file: np.save(file, np.ones((2, K), np.complex64)),
+    "object": lambda file: np.save(file, np.ones((2, K), object)),
+    "structured": lambda file: np.save(file, np.ones((2, K), [("a", "f4")])),
+    ".npz": lambda file: np.savez(file, noise(2, K)),
+    "not a .npy file": lambda file: np.savetxt(file, noise(2, K)),
+    "empty": lambda _: None,
+    "cut off": lambda file: (np.save(file, noise(2, K)), file.truncate(1000)),
+    "(2, 255)": lambda file: np.save(file, noise(2, K - 1)),
+    "transposed": lambda file: np.save(file, noise(K, 2)),
+    "shape is ()": lambda file: np.save(file, np.float32(1)),
+    "range of float32": lambda file: np.save(file, np.full((2, K), 1e300)),
+}
+
+
+@pytest.mark.parametrize("cause", BAD_INPUTS)
+def test_run_names_a_bad_input_and_keeps_the_old_output(model: Path, cause: str) -> None:
+    BAD_INPUTS[cause](content := io.BytesIO())
+    model.with_name("x.npy").write_bytes(content.getvalue())
+    model.with_name("y.npy").write_text("old")
+    assert cause in refusal(*run_args(model)).partition('x.npy": ')[2]
+    assert model.with_name("y.npy").read_text() == "old"
+    assert {path.name for path in model.parent.iterdir()} == {"model.gguf", "x.npy", "y.npy"}
+
+
+@pytest.mark.parametrize(
+    ("tensor", "cause"),
+    [
+        ("blk.1.attn_q", 'did you mean "blk.1.attn_q.weight"'),
+        ("forked", "no kernels for type 137"),
+        ("blk.0.attn_norm.weight", "not a matrix"),
+        ("blk.0.ffn_up_exps.weight", "more than two dimensions"),
+    ],
+)
+def test_run_names_a_bad_tensor(mixed_model: Path, tensor: str, cause: str) -> None:
+    assert cause in refusal(*run_args(mixed_model, tensor))
+
+
+def test_no_command_overwrites_a_model(model: Path) -> None:
+    before = model.read_bytes()
+    np.save(x := model.with_name("x.npy"), noise(K))
+    assert "overwrite" in refusal("run", model, "w", "--input", x, "--output", model)
+    assert "not a sample model" in refusal("sample", model)
+    assert model.read_bytes() == before
+
+
+# ---- GGUF variants
+
+
+@pytest.mark.parametrize("alignment", [8, 4096])
+@pytest.mark.parametrize("version", [2, 3])
+@pytest.mark.parametrize("order", list(gguf.GGUFEndian), ids=lambda order: order.name)
+def test_gguf_variants(tmp_path: Path, alignment: int, version: int, order: gguf.GGUFEndian) -> None:
+    tensors = {"before": (noise(3), Type.F32), "w": weights(Type.F16)}
+    path = write_model(tmp_path / "m.gguf", tensors, alignment, endianess=order)
+    layout = ">4sI" if order == gguf.GGUFEndian.BIG else "<4sI"
+    patch(path, struct.pack(layout, b"GGUF", 3), struct.pack(layout, b"GGUF", version))
+    assert_product(path, noise(2, K), tensors["w"])
+
+
+def test_big_endian_blocks_prewarm_but_do_not_run(tmp_path: Path) -> None:
+    path = write_model(tmp_path / "m.gguf", {"w": weights(Type.Q8_0)}, endianess=gguf.GGUFEndian.BIG)
+    assert "1 matrix shape" in quantjit("prewarm", path, "--target", "cpu").stdout
+    assert "big-endian" in refusal(*run_args(path))
+
+
+def test_shards(tmp_path: Path) -> None:
+    tensors = {"a": weights(Type.F16), "w": weights(Type.F32)}
+    write_model(tmp_path / "m.gguf", tensors, split_max_tensors=1, small_first_shard=True)
+    first, second, third = sorted(tmp_path.glob("*.gguf"))
+    assert_product(first, noise(2, K), tensors["w"])
+    assert_product(third, noise(2, K), tensors["a"], "a")
+    renamed = second.rename(tmp_path / "other.gguf")
+    assert f'is missing: "{second}"' in refusal("prewarm", first)
+    assert "must end in -00002-of-00003.gguf" in refusal("prewarm", renamed)
+    second.write_bytes(third.read_bytes())
+    assert "holds shard 3 of 3" in refusal("prewarm", first)
+
+
+def test_merged_shards_are_one_file(model: Path) -> None:
+    key = b"split.count"
+    data = bytearray(model.read_bytes())
+    data[16] += 2  # two more keys, which add a multiple of the alignment
+    data[24:24] = struct.pack("<Q11sIHQ26sIB", len(key), key, 2, 0, 26, b"p" * 26, 0, 0)
+    model.write_bytes(data)
+    assert_product(model, noise(2, K), weights(Type.F32))
+
+
+BAD_MODELS: dict[str, Callable[[bytes], bytes]] = {
+    "empty": lambda _: b"",
+    "Git LFS": lambda _: b"version https://git-lfs.github.com/spec/v1\n",
+    "safetensors": lambda _: struct.pack("<Q", 8) + b'{"a":{}}',
+    "cut off inside its header": lambda data: data[:60],
+    '"w" lies past the end': lambda data: data[:-1],
+    "version 1": lambda data: b"GGUF\1" + data[5:],
+    "limit is 1048576": lambda data: data[:8] + struct.pack("<Q", 1 << 60) + data[16:],
+    "impossible shape": lambda data: data.replace(tensor_entry("w", 0), tensor_entry("w", 0, 1 << 40, 1 << 40)),
+    "block of 32": lambda data: data.replace(tensor_entry("w", 0), tensor_entry("w", Type.Q8_0, 48)),
+}
+
+
+@pytest.mark.parametrize("cause", BAD_MODELS)
+def test_a_bad_model_is_named(model: Path, cause: str) -> None:
+    model.write_bytes(BAD_MODELS[cause](model.read_bytes()))
+    for command in ("info", "prewarm", "bench", "check"):
+        assert cause in refusal(command, model).partition('model.gguf": ')[2]
+
+
+def test_tensor_names_stay_text(tmp_path: Path) -> None:
+    path = write_model(tmp_path / "m.gguf", {HOSTILE_NAME: weights(Type.F32), "bad??\x1b": (noise(3), Type.F32)})
+    patch(path, b"bad??", b"bad\xff\xe2")
+    for args in (["info"], ["prewarm", "--target", "cpu"], ["check", "--device", "cpu"]):
+        result = quantjit(*args, path)
+        assert (result.stdout + result.stderr).replace("\n", "").isprintable()
+    names = [tensor["name"] for tensor in json.loads(quantjit("info", path, "--json").stdout)["tensors"]]
+    assert names == [HOSTILE_NAME, "bad\ufffd\ufffd\x1b"]
+    assert rows_of("check", path)[0]["tensor"].startswith("'=cmd")
+
+
+# ---- prewarm and cache
+
+
+def test_prewarm_serves_the_other_commands(mixed_model: Path, tmp_path: Path) -> None:
+    cache = tmp_path / "cache"
+
+    def prewarm(*more: str, status: int = 0) -> Any:
+        args = ["prewarm", "--target", "cpu", mixed_model, "--json", *more]
+        return json.loads(quantjit(*args, status=status, cache_dir=cache).stdout)
+
+    missing = prewarm("--check", status=1)["missing"]
+    cold, warm = prewarm(), prewarm("--check")
+    assert missing > 0
+    assert (cold["compiled"], cold["cached"], warm["compiled"], warm["cached"]) == (missing, 0, 0, missing)
+    assert {skipped["name"]: skipped["reason"].split(",")[0] for skipped in cold["skipped"]} == {
+        "blk.0.attn_norm.weight": "not a matrix",
+        "blk.0.ssm_conv1d.weight": "not the weights of a matmul",
+        "blk.0.ffn_up_exps.weight": "more than two dimensions",
+        "ids": "no kernels for I32",
+        "forked": "no kernels for type 137",
+    }
+    assert_product(mixed_model, noise(300, K), weights(Type.Q4_K), "blk.1.attn_q.weight", cache_dir=cache, no_compile=1)
+    quantjit("check", mixed_model, "--device", "cpu", cache_dir=cache, no_compile=1)
+    quantjit("bench", mixed_model, "--device", "cpu", "--tokens", 300, cache_dir=cache, no_compile=1)
+
+
+def test_cache_commands(tmp_path: Path) -> None:
+    first, second, archive = tmp_path / "first", tmp_path / "second", tmp_path / "archive"
+    prewarm = ["prewarm", "--format", "f32", "--shape", f"{K}x{N}", "--target", "cpu"]
+    quantjit(*prewarm, cache_dir=first)
+    assert "F32" in quantjit("cache", "list", cache_dir=first).stdout
+    quantjit("cache", "export", archive, cache_dir=first)
+    quantjit("cache", "import", archive, cache_dir=second)
+    quantjit(*prewarm, "--check", cache_dir=second)
+    quantjit("cache", "verify", cache_dir=second)
+    quantjit("cache", "prune", "--keep", 0, cache_dir=second)
+    quantjit(*prewarm, "--check", cache_dir=second, status=1)
+
+    entry = max((path for path in first.rglob("*") if path.is_file()), key=lambda path: path.stat().st_size)
+    entry.write_bytes(entry.read_bytes()[:-1])
+    assert entry.name in quantjit("cache", "verify", cache_dir=first, status=1).stdout
+    quantjit("cache", "prune", cache_dir=first)
+    quantjit("cache", "verify", cache_dir=first)
+
+
+# ---- The other commands
+
+
+def test_info_lists_formats_as_gguf_defines_them() -> None:
+    formats = json.loads(quantjit("info", "--json").stdout)["formats"]
+    text = quantjit("info").stdout
+    assert formats
+    assert "QUANTJIT_CACHE_DIR" in text
+    for entry in formats:
+        assert entry["name"] in text
+        assert (entry["block_weights"], entry["block_bytes"]) == gguf.GGML_QUANT_SIZES[Type[entry["name"]]]
+
+
+def test_emit() -> None:
+    problem = ["emit", "--format", "q4_k", "--shape", "4096x4096", "--tokens", 1]
+    assert "define " in quantjit(*problem, "--target", "cpu", "--as", "llvm-ir").stdout
+    assert "__global__" in quantjit(*problem, "--target", "sm_90a", "--as", "source").stdout
+
+
+def test_bench_figures_agree_with_its_times() -> None:
+    rows = rows_of("bench", "--format", "q8_0", "--shape", "1024x1024", "--tokens", "1,256", "--between")
+    assert list(rows[0])[:6] == ["format", "shape", "tokens", "us", "gb_per_s", "tflop_per_s"]
+    assert [(row["format"], row["shape"], row["tokens"]) for row in rows] == [
+        ("Q8_0", "1024x1024", tokens) for tokens in ("1", "256")
+    ]
+    for row in rows:
+        us = float(row["us"])
+        assert float(row["gb_per_s"]) == pytest.approx(1024 * 32 * 34 / us / 1e3, rel=0.01, abs=0.06)
+        assert float(row["tflop_per_s"]) == pytest.approx(2 * 1024**2 * int(row["tokens"]) / us / 1e6, 0.01, 6e-4)
+
+
+def test_check_covers_each_operation_and_layout() -> None:
+    rows = rows_of("check", "--format", "q5_0", "--types", "f16:bf16")
+    assert {row["result"] for row in rows} == {"ok"}
+    assert {(row["operation"], row["layout"]) for row in rows} == {("unpack", "")} | {
+        (operation, layout) for operation in ("matmul", "dequantize") for layout in ("packed", "unpacked")
+    }
+    assert all(0 < float(row["nmse"]) < float(row["limit"]) for row in rows if row["operation"] == "matmul")
+
+
+def test_check_fails_on_the_tensor_that_is_wrong(tmp_path: Path) -> None:
+    broken = noise(N, K)
+    broken[7, 3] = np.nan
+    path = write_model(tmp_path / "m.gguf", {"good": weights(Type.F32), "broken": (broken, Type.F32)})
+    results = {(row["tensor"], row["result"]) for row in rows_of("check", path, status=1)}
+    assert results == {("good", "ok"), ("broken", "FAILED")}
+    assert {row["tensor"] for row in rows_of("check", path, "--tensor", "g*")} == {"good"}
+
+
+def test_the_sample_is_a_model_that_gguf_reads(tmp_path: Path) -> None:
+    quantjit("sample", path := tmp_path / "sample.gguf")
+    quantjit("sample", path)
+    tensor = next(tensor for tensor in gguf.GGUFReader(path).tensors if tensor.name == "blk.1.attn_v.weight")
+    assert_product(path, noise(2, int(tensor.shape[0])), (tensor.data, tensor.tensor_type), tensor.name)
+
+
+@pytest.mark.parametrize(
+    ("args", "status", "cause"),
+    [
+        ("", 2, "prewarm"),
+        ("bench --format q9 --shape 32x32", 2, "Q4_K"),
+        ("bench --format f16 --shape 32", 2, "KxN"),
+        ("bench --format f16 --shape 32x32 --tokens 0", 2, "token count"),
+        ("bench --format f16", 1, "--shape"),
+        ("bench --format q4_k --shape 32x32", 1, "multiple of 256"),
+        ("check --device tpu", 1, "tpu"),
+        ("prewarm --format f16 --shape 32x32 --target cpu --target sm_1", 1, "sm_1"),
+        ("prewarm no-such.gguf", 1, "No such file"),
+    ],
+)
+def test_bad_arguments(args: str, status: int, cause: str) -> None:
+    assert cause in refusal(*args.split(), status=status)
