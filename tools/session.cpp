@@ -11,14 +11,14 @@
 namespace qj::tools {
 namespace {
 
-/// A terminal gets one line that counts up, and a log gets a line for each tenth.
+/// A terminal gets one line that counts up, and a log gets a line for each quarter.
 void show_progress(void* /*user*/, std::size_t compiled, std::size_t to_compile) {
   if (to_compile == 0) return;
   const std::string line = fmt::format("Compiling kernels: {}/{}", compiled, to_compile);
-  const bool new_tenth = compiled == 0 || compiled * 10 / to_compile != (compiled - 1) * 10 / to_compile;
+  const bool new_quarter = compiled == 0 || compiled * 4 / to_compile != (compiled - 1) * 4 / to_compile;
   if (isatty(STDERR_FILENO) != 0)
     std::fprintf(stderr, "%s%c", line.c_str(), compiled == to_compile ? '\n' : '\r');
-  else if (new_tenth)
+  else if (new_quarter)
     std::fprintf(stderr, "%s\n", line.c_str());
 }
 
@@ -50,7 +50,7 @@ std::vector<std::string> detect_targets(const quantjit::Library& library) {
 
 std::string device_text(const quantjit::Device& device) {
   const qj_device_info info = device.info();
-  return fmt::format("{}, {} ({}, {})", info.name, info.model, info.target,
+  return fmt::format("{} ({}, {})", info.name, info.model,
                      count_text(info.processors, info.is_gpu != 0 ? "multiprocessor" : "thread"));
 }
 

@@ -18,7 +18,7 @@ quantjit::Device open_device(const DeviceOptions& options);
 /// The targets of the GPUs that have kernels, or else the CPU's.
 std::vector<std::string> detect_targets(const quantjit::Library& library);
 
-/// "cuda:0, NVIDIA H100 80GB HBM3 (sm_90a, 132 multiprocessors)"
+/// "cuda:0 (NVIDIA H100 80GB HBM3, 132 multiprocessors)"
 std::string device_text(const quantjit::Device& device);
 
 }  // namespace qj::tools

@@ -328,7 +328,8 @@ def test_info_lists_formats_as_gguf_defines_them() -> None:
 def test_emit() -> None:
     problem = ["emit", "--format", "q4_k", "--shape", "4096x4096", "--tokens", 1]
     assert "define " in quantjit(*problem, "--target", "cpu", "--as", "llvm-ir").stdout
-    assert "__global__" in quantjit(*problem, "--target", "sm_90a", "--as", "source").stdout
+    assert "Q4_K" in quantjit(*problem, "--target", "sm_90a", "--as", "source").stdout
+    assert ".target sm_90a" in quantjit(*problem, "--target", "sm_90a", "--as", "ptx").stdout
 
 
 def test_bench_figures_agree_with_its_times() -> None:

@@ -18,13 +18,14 @@
 namespace qj::tools {
 namespace {
 
-constexpr std::size_t kCacheMultiple = 4;          // data this many times the cache's size comes from memory
-constexpr std::size_t kMemoryShare = 8;            // no one buffer takes more than an eighth of the device's memory
-constexpr std::size_t kUsualCopies = 96;           // a longer run gives the same figure
-constexpr std::size_t kMaxCopies = 2048;           // bounds the graph, for tiny matrices
-constexpr std::int64_t kComputeBoundTokens = 256;  // from here on, a few launches are enough
-constexpr std::size_t kAllocationAlignment = 256;  // each copy starts as an allocation of its own would
-constexpr std::size_t kBetweenBytes = 16 << 10;    // one token of 4096 floats, which a norm would read
+constexpr std::size_t kCacheMultiple = 4;           // data this many times the cache's size comes from memory
+constexpr std::size_t kReachableCache = 200 << 20;  // a virtual machine may report the caches of all its host's cores
+constexpr std::size_t kMemoryShare = 8;             // no one buffer takes more than an eighth of the device's memory
+constexpr std::size_t kUsualCopies = 96;            // a longer run gives the same figure
+constexpr std::size_t kMaxCopies = 2048;            // bounds the graph, for tiny matrices
+constexpr std::int64_t kComputeBoundTokens = 256;   // from here on, a few launches are enough
+constexpr std::size_t kAllocationAlignment = 256;   // each copy starts as an allocation of its own would
+constexpr std::size_t kBetweenBytes = 16 << 10;     // one token of 4096 floats, which a norm would read
 
 /// Queues launch number `i` of a timed run.
 using Launch = std::function<void(std::size_t i, qj_stream stream)>;
@@ -33,16 +34,21 @@ std::size_t aligned(std::size_t bytes) {
   return (bytes + kAllocationAlignment - 1) / kAllocationAlignment * kAllocationAlignment;
 }
 
-/// Equal buffers, side by side in one allocation.
+/// Equal buffers, side by side in one allocation. It is kept from case to case, since a first touch of host memory
+/// costs more than the timing does.
 class Copies {
  public:
-  Copies() = default;
-  Copies(const quantjit::Device& device, std::size_t bytes, std::size_t count)
-      : stride_(aligned(bytes)), buffer_(device.alloc(stride_ * count)) {}
-  Copies(const quantjit::Device& device, const quantjit::Buffer& original, std::size_t count)
-      : Copies(device, original.size(), count) {
+  void resize(const quantjit::Device& device, std::size_t bytes, std::size_t count) {
+    stride_ = aligned(bytes);
+    if (buffer_.size() >= stride_ * count) return;
+    buffer_ = {};
+    buffer_ = device.alloc(stride_ * count + stride_ * count / 8);  // the next matrix's total differs a little
+  }
+
+  void assign(const quantjit::Device& device, const quantjit::Buffer& original, std::size_t count) {
+    resize(device, original.size(), count);
     buffer_.write(original.data(), original.size());
-    repeat(buffer_, stride_);
+    repeat(buffer_, stride_, stride_ * count);
   }
 
   std::byte* operator[](std::size_t i) const { return buffer_.data() + i * stride_; }
@@ -60,7 +66,7 @@ class Bench {
         options_(options),
         bandwidth_(read_bandwidth()),
         unrelated_(filled(kBetweenBytes)) {
-    fmt::print(stderr, "{} reads {:.0f} GB/s\n", device_text(device), bandwidth_ / 1e9);
+    fmt::print(stderr, "Timing on {}, which reads {:.0f} GB/s\n", device_text(device), bandwidth_ / 1e9);
     if (options.between)
       between_seconds_ = time(kUsualCopies, [&](std::size_t, qj_stream stream) { run_unrelated(stream); });
   }
@@ -82,6 +88,9 @@ class Bench {
 
  private:
   [[nodiscard]] bool is_gpu() const { return info_.is_gpu != 0; }
+  [[nodiscard]] std::size_t cold_bytes() const {
+    return kCacheMultiple * std::min<std::size_t>(info_.cache_bytes, kReachableCache);
+  }
   [[nodiscard]] std::size_t largest_buffer() const { return info_.memory_bytes / kMemoryShare; }
 
   /// Real values, since zeros draw less power, and untouched host pages are all one page.
@@ -90,16 +99,15 @@ class Bench {
   }
 
   [[nodiscard]] double read_bandwidth() const {
-    const std::size_t wanted =
-        std::max<std::size_t>(is_gpu() ? 2 << 10 : 512, kCacheMultiple * info_.cache_bytes >> 20);
-    const quantjit::Buffer memory = filled(std::min(wanted, largest_buffer() >> 20) << 20);
+    const std::size_t bytes = std::max<std::size_t>(is_gpu() ? 2048UL << 20 : 512 << 20, cold_bytes());
+    const quantjit::Buffer memory = filled(aligned(std::min(bytes, largest_buffer())));
     const double seconds = device_.time([&](qj_stream stream) { device_.sweep(memory.data(), memory.size(), stream); });
     return static_cast<double>(memory.size()) / seconds;
   }
 
   [[nodiscard]] std::size_t copy_count(std::size_t bytes) const {
     const std::size_t usual = std::min((is_gpu() ? 600'000'000 : 400'000'000) / bytes, kUsualCopies);
-    const std::size_t cold = std::min(kCacheMultiple * info_.cache_bytes / bytes + 1, kMaxCopies);
+    const std::size_t cold = std::min(cold_bytes() / bytes + 1, kMaxCopies);
     return std::max<std::size_t>(std::min(std::max(usual, cold), largest_buffer() / bytes), 1);
   }
 
@@ -110,12 +118,10 @@ class Bench {
   void load(const MatrixCases& group) {
     const Matrix& matrix = group.matrix;
     copies_ = copy_count(matrix.bytes());
-    packed_ = {};
-    unpacked_ = {};
     const quantjit::Buffer original = upload_repeated(device_, sample_rows(matrix), matrix.bytes());
     if (std::ranges::any_of(group.cases, reads_packed))
-      packed_ = Copies(device_, pack_weights(device_, group.pack, original), copies_);
-    if (!std::ranges::all_of(group.cases, reads_packed)) unpacked_ = Copies(device_, original, copies_);
+      packed_.assign(device_, pack_weights(device_, group.pack, original), copies_);
+    if (!std::ranges::all_of(group.cases, reads_packed)) unpacked_.assign(device_, original, copies_);
   }
 
   /// Timing does not mind where a token starts, so one buffer of each type serves every shape.
@@ -168,18 +174,18 @@ class Bench {
     if (one.tokens >= kComputeBoundTokens) launches = std::min<std::size_t>(launches, is_gpu() ? 8 : 1);
 
     const Copies& weights = reads_packed(one) ? packed_ : unpacked_;
-    const Copies outputs(device_, written, launches);
+    outputs_.resize(device_, written, launches);
     const quantjit::Buffer workspace = device_.alloc(is_matmul ? one.kernel.workspace_bytes(one.tokens) : 0);
     const std::byte* x = input(problem.input, is_matmul ? group.max_tokens() * problem.k : 0);
     const Launch launch = [&](std::size_t i, qj_stream stream) {
       switch (problem.operation) {
-        case QJ_PACK: one.kernel.pack(weights[i], outputs[i], stream); break;
-        case QJ_UNPACK: one.kernel.unpack(weights[i], outputs[i], stream); break;
-        case QJ_DEQUANTIZE: one.kernel.dequantize({.weights = weights[i], .y = outputs[i]}, stream); break;
+        case QJ_PACK: one.kernel.pack(weights[i], outputs_[i], stream); break;
+        case QJ_UNPACK: one.kernel.unpack(weights[i], outputs_[i], stream); break;
+        case QJ_DEQUANTIZE: one.kernel.dequantize({.weights = weights[i], .y = outputs_[i]}, stream); break;
         case QJ_MATMUL:
           one.kernel.matmul({.weights = weights[i],
                              .x = x,
-                             .y = outputs[i],
+                             .y = outputs_[i],
                              .tokens = one.tokens,
                              .flags = QJ_CONSTANT_WEIGHTS,
                              .workspace = workspace.data(),
@@ -227,6 +233,7 @@ class Bench {
   std::size_t copies_ = 0;  // of the current matrix
   Copies packed_;
   Copies unpacked_;
+  Copies outputs_;
 };
 
 }  // namespace
@@ -236,11 +243,9 @@ void bench(const BenchOptions& options) {
   const Matrices matrices = select_matrices(selection);
   report_skipped(matrices.skipped);
   const quantjit::Device device = open_device(options.device);
-  const bool is_gpu = device.info().is_gpu != 0;
-  if (options.host_cost && !is_gpu)
+  if (options.host_cost && device.info().is_gpu == 0)
     throw std::runtime_error("--host-cost needs a GPU: on the CPU, the call itself does the work");
-  if (selection.tokens.empty())
-    selection.tokens = is_gpu ? std::vector<std::int64_t>{1, 8, 64, 512} : std::vector<std::int64_t>{1, 8, 512};
+  selection.tokens = or_default(selection.tokens, {1, 8, 512});  // one sequence, a batch of them, and a prompt
 
   std::vector<MatrixCases> groups;
   for (const Matrix& matrix : matrices.chosen) {

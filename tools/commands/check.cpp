@@ -142,7 +142,7 @@ void check(const CheckOptions& options) {
   for (const Matrix& matrix : matrices.chosen) groups.push_back(cases_of(matrix, selection, device));
   prepare_cases(groups, device);
 
-  fmt::print(stderr, "Checking {} against float64\n", device_text(device));
+  fmt::print(stderr, "Checking against float64 on {}\n", device_text(device));
   Report report(options.verbose || options.csv, options.csv);
   for (const MatrixCases& group : groups) {
     const auto verify = [&](const std::string& name, std::span<const std::byte> rows) {

@@ -19,15 +19,15 @@ std::vector<std::byte> sample_tokens(std::int64_t k, qj_type type) {
   return store_floats(type, values);
 }
 
-void repeat(const quantjit::Buffer& buffer, std::size_t period) {
-  for (std::size_t filled = period; filled < buffer.size(); filled *= 2)
-    buffer.write(buffer.data(), std::min(filled, buffer.size() - filled), filled);
+void repeat(const quantjit::Buffer& buffer, std::size_t period, std::size_t bytes) {
+  for (std::size_t filled = period; filled < bytes; filled *= 2)
+    buffer.write(buffer.data(), std::min(filled, bytes - filled), filled);
 }
 
 quantjit::Buffer upload_repeated(const quantjit::Device& device, std::span<const std::byte> slab, std::size_t bytes) {
   quantjit::Buffer buffer = device.alloc(bytes);
   buffer.write(slab.data(), std::min(slab.size(), bytes));
-  repeat(buffer, slab.size());
+  repeat(buffer, slab.size(), bytes);
   return buffer;
 }
 

@@ -21,8 +21,8 @@ std::vector<std::byte> sample_rows(const Matrix& matrix);
 /// kTokenPeriod tokens of standard normal values.
 std::vector<std::byte> sample_tokens(std::int64_t k, qj_type type);
 
-/// Fills the buffer with repeats of its first `period` bytes, copying on the device.
-void repeat(const quantjit::Buffer& buffer, std::size_t period);
+/// Repeats the buffer's first `period` bytes until `bytes` are filled, copying on the device.
+void repeat(const quantjit::Buffer& buffer, std::size_t period, std::size_t bytes);
 /// A buffer of `bytes`, filled with repeats of `slab`.
 quantjit::Buffer upload_repeated(const quantjit::Device& device, std::span<const std::byte> slab, std::size_t bytes);
 
