@@ -1,0 +1,197 @@
+// The C boundary: struct sizes, errors, lifetimes, settings at work, and what a launch may not do.
+// tests/operations/arguments.cpp refuses bad problems and launches on every device.
+#include <algorithm>
+#include <cstdlib>
+#include <nlohmann/json.hpp>
+#include <quantjit/quantjit.hpp>
+#include <thread>
+
+#include "support/catch.hpp"
+#include "support/files.hpp"
+#include "support/scratch.hpp"
+#include "watcher.hpp"
+
+namespace {
+thread_local int allocations = 0;
+}
+
+void* operator new(std::size_t bytes) {
+  ++allocations;
+  if (void* memory = std::malloc(std::max<std::size_t>(bytes, 1))) return memory;
+  throw std::bad_alloc();
+}
+void operator delete(void* memory) noexcept { std::free(memory); }
+void operator delete(void* memory, std::size_t /*bytes*/) noexcept { std::free(memory); }
+
+namespace qj::test {
+namespace {
+
+constexpr qj_format kF32 = 0;
+constexpr std::int64_t kK = 32;
+constexpr std::int64_t kN = 4;
+constexpr std::int64_t kMaxTokens = 4096;
+constexpr qj_problem kProblem{sizeof(qj_problem), QJ_MATMUL, kF32, kK, kN, QJ_UNPACKED, QJ_F32, QJ_F32, nullptr};
+
+/// Weights of 2 times activations of 3, on the CPU.
+struct Product {
+  Watcher watcher;
+  quantjit::Library library;
+  quantjit::Device device{library, "cpu"};
+  quantjit::Kernel kernel = device.prepare({.format = kF32, .k = kK, .n = kN});
+  std::vector<float> weights = std::vector<float>(kK * kN, 2);
+  std::vector<float> x = std::vector<float>(kMaxTokens * kK, 3);
+  std::vector<float> y = std::vector<float>(kMaxTokens * kN);
+  quantjit::Buffer workspace = device.alloc(kernel.workspace_bytes(kMaxTokens));
+  qj_matmul_args args{sizeof args, weights.data(),   x.data(),         y.data(), 1, 0, 0, nullptr, 0,
+                      0,           workspace.data(), workspace.size(), 0};
+
+  explicit Product(const quantjit::Library::Settings& settings = {}) : library(settings, watcher.options()) {}
+};
+
+void expect_refusal(qj_status status, const std::string& cause, qj_status expected = QJ_INVALID_ARGUMENT) {
+  CHECK(status == expected);
+  CHECK_THAT(qj_last_error(), says(cause));
+}
+
+TEST_CASE_METHOD(Product, "A sweep of token counts neither compiles nor allocates", "[api]") {
+  const auto progress = watcher.progress;
+  int failures = 0;
+  const int before = allocations;
+  for (args.tokens = 1; args.tokens <= kMaxTokens; ++args.tokens) failures += qj_matmul(kernel.get(), &args, nullptr);
+  const int after = allocations;
+  CHECK(failures == 0);
+  CHECK(after == before);
+  CHECK((watcher.progress == progress));
+  CHECK(std::ranges::count(y, 6 * kK) == std::ssize(y));
+}
+
+TEST_CASE_METHOD(Product, "Structs from a newer header are taken if their new fields are zero", "[api]") {
+  struct Newer {
+    qj_problem known = kProblem;
+    std::int64_t added = 0;
+  };
+  std::array<Newer, 2> problems;
+  for (Newer& problem : problems) problem.known.size = sizeof problem;
+  problems[1].known.n = 7;
+  std::array<qj_kernel*, 2> kernels{};
+  REQUIRE(qj_prepare(device.get(), &problems[0].known, 2, kernels.data()) == QJ_OK);
+  CHECK(quantjit::Kernel(kernels[0]).packed_bytes() == kN * kK * sizeof(float));
+  CHECK(quantjit::Kernel(kernels[1]).packed_bytes() == 7 * kK * sizeof(float));
+
+  problems[1].added = 1;
+  expect_refusal(qj_prepare(device.get(), &problems[0].known, 2, kernels.data()), "problems[1]: the qj_problem sets");
+  CHECK(kernels == std::array<qj_kernel*, 2>{});
+  args.size = GENERATE(as<std::size_t>{}, 0, sizeof(qj_matmul_args) - 8, SIZE_MAX);
+  expect_refusal(qj_matmul(kernel.get(), &args, nullptr), "sizeof(qj_matmul_args)");
+}
+
+TEST_CASE_METHOD(Product, "Missing and unknown things are named", "[api]") {
+  qj_device* other = nullptr;
+  std::size_t bytes = 0;
+  expect_refusal(qj_library_create(nullptr, nullptr), "library is NULL");
+  expect_refusal(qj_library_describe(library.get(), nullptr, nullptr), "sink is NULL");
+  expect_refusal(qj_device_open(nullptr, "cpu", &other), "library is NULL");
+  for (const char* name : {"", "gpu", "cuda:", "cuda:-1", "cuda:0x", "cuda:99999999999"})
+    expect_refusal(qj_device_open(library.get(), name, &other), "\"cuda:N\"");
+  expect_refusal(qj_prewarm(library.get(), "sm_1", &kProblem, 1, 0, nullptr), "sm_90a", QJ_UNSUPPORTED);
+  expect_refusal(qj_prewarm(library.get(), "cpu", nullptr, 1, 0, nullptr), "qj_problem is NULL");
+  expect_refusal(qj_workspace_bytes(kernel.get(), -1, &bytes), "max_tokens is -1");
+  expect_refusal(qj_matmul(nullptr, &args, nullptr), "kernel is NULL");
+  expect_refusal(qj_matmul_slice(kernel.get(), &args, QJ_STAGES, 0, 1), "stage is 2");
+  expect_refusal(qj_matmul_slice(kernel.get(), &args, 0, 3, 3), "slice is 3");
+  expect_refusal(qj_reference_decode(8, x.data(), 33, y.data()), "Q8_0's block of 32");
+  CHECK(qj_format_by_name(nullptr) == nullptr);
+  qj_kernel_destroy(nullptr);
+  qj_device_close(nullptr);
+  qj_library_destroy(nullptr);
+}
+
+TEST_CASE_METHOD(Product, "Output may interleave with input, but not overlap it", "[api]") {
+  args.tokens = 2;
+  args.y = &x[2 * kK - 1];
+  expect_refusal(qj_matmul(kernel.get(), &args, nullptr), "y overlaps x");
+  args.y = &x[kK];
+  args.x_stride = args.y_stride = kK + kN;
+  REQUIRE(qj_matmul(kernel.get(), &args, nullptr) == QJ_OK);
+  CHECK(std::ranges::count(x, 6 * kK) == 2 * kN);
+}
+
+TEST_CASE("Each thread has its own error text", "[api]") {
+  expect_refusal(qj_matmul(nullptr, nullptr, nullptr), "kernel is NULL");
+  std::string other;
+  std::jthread([&] { other = qj_gpu_count(nullptr, nullptr) != QJ_OK ? qj_last_error() : ""; }).join();
+  CHECK(other == "count is NULL");
+  CHECK_THAT(qj_last_error(), says("kernel is NULL"));
+}
+
+TEST_CASE_METHOD(Product, "Handles may be destroyed in any order", "[api]") {
+  std::string order = "dkl";
+  do {
+    qj_library* shared = nullptr;
+    qj_device* cpu = nullptr;
+    qj_kernel* matmul = nullptr;
+    REQUIRE(qj_library_create(nullptr, &shared) == QJ_OK);
+    REQUIRE(qj_device_open(shared, "cpu", &cpu) == QJ_OK);
+    REQUIRE(qj_prepare(cpu, &kProblem, 1, &matmul) == QJ_OK);
+    for (const char handle : order) {
+      if (handle == 'l') qj_library_destroy(shared);
+      if (handle == 'd') qj_device_close(cpu);
+      if (handle == 'k') qj_kernel_destroy(std::exchange(matmul, nullptr));
+      if (matmul == nullptr) continue;
+      y[0] = 0;
+      CHECK(qj_matmul(matmul, &args, nullptr) == QJ_OK);
+      CHECK(y[0] == 6 * kK);
+    }
+  } while (std::ranges::next_permutation(order).found);
+}
+
+TEST_CASE("The trace gives the problem, tokens and plan, and callbacks end with their library", "[api]") {
+  Product traced(quantjit::Library::Settings{{"QUANTJIT_TRACE", "1"}});
+  for (const int tokens : {0, 5}) {
+    traced.args.tokens = tokens;
+    REQUIRE(qj_matmul(traced.kernel.get(), &traced.args, nullptr) == QJ_OK);
+  }
+  traced.library = {};
+  REQUIRE(qj_matmul(traced.kernel.get(), &traced.args, nullptr) == QJ_OK);
+  CHECK(traced.watcher.messages ==
+        std::vector{"cpu: matmul F32 32x4 unpacked f32->f32 tokens=5: " + traced.kernel.plan(5)});
+}
+
+TEST_CASE_METHOD(Product, "The plan setting forces a plan, or warns once and leaves the planner's", "[api]") {
+  const std::string forced = kernel.plan(kMaxTokens);
+  REQUIRE(forced != kernel.plan(1));
+  const Product obeying(quantjit::Library::Settings{{"QUANTJIT_PLAN", forced}});
+  CHECK(obeying.kernel.plan(1) == forced);
+  CHECK(obeying.device.prepare({.format = kF32, .k = kK, .n = kN, .plan = kernel.plan(1)}).plan(1) == kernel.plan(1));
+  CHECK(obeying.watcher.messages.empty());
+
+  const Product warned(quantjit::Library::Settings{{"QUANTJIT_PLAN", GENERATE("host-nonsense", "wgmma tokens=8")}});
+  CHECK(warned.kernel.plan(1) == kernel.plan(1));
+  CHECK(warned.device.prepare({.format = kF32, .k = kK, .n = kN + 1}).plan(1) == kernel.plan(1));
+  REQUIRE(warned.watcher.messages.size() == 1);
+  CHECK_THAT(warned.watcher.messages[0], says("QUANTJIT_PLAN"));
+}
+
+TEST_CASE("The reports have their documented fields", "[api]") {
+  using nlohmann::json;
+  const ScratchFolder scratch;
+  const std::filesystem::path folder = scratch / "not UTF-8 \xff";
+  const Product product({{"QUANTJIT_CACHE_DIR", folder}, {"QUANTJIT_THREADS", "3"}});
+  const json facts = json::parse(product.library.describe());
+  CHECK(facts.at("version") == qj_version());
+  CHECK(facts.at("formats").size() == quantjit::formats().size());
+  CHECK(facts.at("devices").back().at("processors") == 3);
+  CHECK(facts.at("cache").at("max_bytes") == 1 << 30);
+
+  const std::set<std::string> names = names_in(folder);
+  write_text(folder / *names.begin(), "damaged");
+  const json listed = json::parse(product.library.manage_cache(QJ_CACHE_LIST));
+  CHECK(listed.at("count") == names.size() - 1);
+  CHECK(listed.at("entries").at(0).at("compiler") == facts.at("compilers").at("host"));
+  CHECK(json::parse(product.library.manage_cache(QJ_CACHE_VERIFY)).at("faults").at(0).at("reason") == "is damaged");
+  CHECK(json::parse(product.library.manage_cache(QJ_CACHE_PRUNE)).at("removed") == 1);
+  CHECK_THROWS_WITH(product.library.manage_cache(QJ_CACHE_EXPORT), says("archive is NULL"));
+}
+
+}  // namespace
+}  // namespace qj::test
