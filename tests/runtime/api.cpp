@@ -158,7 +158,7 @@ TEST_CASE("The trace gives the problem, tokens and plan, and callbacks end with 
 }
 
 TEST_CASE_METHOD(Product, "The plan setting forces a plan, or warns once and leaves the planner's", "[api]") {
-  const std::string forced = kernel.plan(kMaxTokens);
+  const std::string forced = device.plans({.format = kF32, .k = kK, .n = kN}, 1).back();
   REQUIRE(forced != kernel.plan(1));
   const Product obeying(quantjit::Library::Settings{{"QUANTJIT_PLAN", forced}});
   CHECK(obeying.kernel.plan(1) == forced);
