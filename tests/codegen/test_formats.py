@@ -124,7 +124,7 @@ def test_stored_output_of_ggml() -> None:
         pytest.skip("QUANTJIT_TEST_VECTORS names no file of ggml's decoded values")
     tensors = {tensor.name: tensor.data for tensor in Reader(path).tensors}
     for info in FORMATS:
-        if info.name == b"F32":  # is its own value
+        if info.block_weights == 1:  # the file has only quantized formats
             continue
         for kind in ("trained", "random"):
             name = f"{info.name.decode()}.{kind}"
