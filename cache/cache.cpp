@@ -19,42 +19,51 @@ namespace fs = std::filesystem;
 /// are rare, and each process can take the folder past its cap by at most this share.
 constexpr std::uint64_t kSlackDivisor = 16;
 
-constexpr std::string_view kOptIn = "set QUANTJIT_CACHE_TRUST=1 if you trust everyone who can write there";
+/// Asking about "." makes it an error for the path to be a plain file.
+std::error_code check_access(const fs::path& folder, int mode) {
+  return {faccessat(AT_FDCWD, (folder / ".").c_str(), mode, AT_EACCESS) == 0 ? 0 : errno, std::generic_category()};
+}
 
 }  // namespace
 
 std::uint64_t Cache::capacity() const { return options_.max_bytes - options_.max_bytes / kSlackDivisor; }
 
-bool Cache::trusts(const fs::path& folder) const {
-  const auto reason = options_.trust_anyone ? std::nullopt : distrust(folder);
-  if (reason)
-    options_.warn(fmt::format("not using the cache folder {}, which {}; {}", folder.native(), *reason, kOptIn),
-                  folder.native());
-  return !reason;
+std::vector<fs::path> Cache::folders() const {
+  std::vector<fs::path> all = options_.search;
+  if (!options_.folder.empty() && std::ranges::count(all, options_.folder) == 0) all.push_back(options_.folder);
+  return all;
 }
 
-std::vector<fs::path> Cache::folders() const {
-  std::vector<fs::path> folders = options_.search;
-  if (!options_.folder.empty() && std::ranges::count(folders, options_.folder) == 0) folders.push_back(options_.folder);
-  std::erase_if(folders, [&](const fs::path& folder) { return !trusts(folder); });
-  return folders;
+std::optional<std::string> Cache::objection(const fs::path& folder) const {
+  if (const std::error_code error = check_access(folder, R_OK))
+    if (folder != options_.folder || error == std::errc::permission_denied) return "cannot be read: " + error.message();
+  return options_.trust_anyone ? std::nullopt : distrust(folder);
+}
+
+std::vector<fs::path> Cache::usable_folders() const {
+  std::vector<fs::path> usable;
+  for (fs::path& folder : folders()) {
+    if (const auto reason = objection(folder))
+      options_.warn(fmt::format("not using the cache folder {}, which {}", folder.native(), *reason), folder.native());
+    else
+      usable.push_back(std::move(folder));
+  }
+  return usable;
 }
 
 std::optional<Entry> Cache::read(const fs::path& folder, const fs::path& name) const {
   const fs::path path = folder / name;
   Reading reading = read_entry(path, {.trust_anyone = options_.trust_anyone, .mark_used = folder == options_.folder});
   if (reading.fault == Reading::Fault::none) return std::move(reading.entry);
-  if (reading.fault != Reading::Fault::absent) {
-    const std::string advice = reading.fault == Reading::Fault::untrusted ? fmt::format("; {}", kOptIn) : "";
-    options_.warn(fmt::format("not using the cache entry {}, which {}{}", path.native(), reading.reason, advice),
+  if (reading.fault != Reading::Fault::absent)
+    options_.warn(fmt::format("not using the cache entry {}, which {}", path.native(), reading.reason),
                   folder.native() + reading.reason);
-  }
   return std::nullopt;
 }
 
 std::optional<Entry> Cache::find(std::string_view key, std::string_view compiler) const {
   const fs::path name = file_name(key, compiler);
-  for (const fs::path& folder : folders())
+  for (const fs::path& folder : usable_folders())
     if (auto entry = read(folder, name)) return entry;
   return std::nullopt;
 }
@@ -62,7 +71,7 @@ std::optional<Entry> Cache::find(std::string_view key, std::string_view compiler
 std::vector<Entry> Cache::find_all(const std::set<std::string>& keys) const {
   std::vector<Entry> entries;
   if (keys.empty()) return entries;
-  for (const fs::path& folder : folders())
+  for (const fs::path& folder : usable_folders())
     for (const fs::path& path : entry_paths(folder))
       if (const fs::path name = path.filename(); keys.contains(name.native().substr(0, kDigestDigits)))
         if (auto entry = read(folder, name)) entries.push_back(std::move(*entry));
@@ -85,10 +94,9 @@ void Cache::require_writable() const {
     throw std::system_error(ENOENT, std::generic_category(), "no home folder for the cache; set QUANTJIT_CACHE_DIR");
   platform::make_folders(folder);
   const std::string action = "cannot write to the cache folder " + folder.string();
-  if (const auto reason = options_.trust_anyone ? std::nullopt : distrust(folder))
-    throw std::system_error(EPERM, std::generic_category(), fmt::format("{}, which {} ({})", action, *reason, kOptIn));
-  if (faccessat(AT_FDCWD, (folder / ".").c_str(), W_OK, AT_EACCESS) != 0)
-    throw std::system_error(errno, std::generic_category(), action);
+  if (const std::error_code error = check_access(folder, W_OK)) throw std::system_error(error, action);
+  if (const auto reason = objection(folder))
+    throw std::system_error(EPERM, std::generic_category(), fmt::format("{}, which {}", action, *reason));
 }
 
 void Cache::store(const Entry& entry) {

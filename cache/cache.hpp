@@ -34,8 +34,12 @@ class Cache {
   [[nodiscard]] const Options& options() const { return options_; }
   /// The bytes that eviction leaves: a little under the cap, so that the next stores need none.
   [[nodiscard]] std::uint64_t capacity() const;
-  /// The folders that are trusted, in the order in which they are searched.
+  /// In the order in which they are searched.
   [[nodiscard]] std::vector<std::filesystem::path> folders() const;
+  /// Why one of them is passed over, if it is. The writable folder need not exist yet.
+  [[nodiscard]] std::optional<std::string> objection(const std::filesystem::path& folder) const;
+  /// Warns of the others.
+  [[nodiscard]] std::vector<std::filesystem::path> usable_folders() const;
 
   [[nodiscard]] std::optional<Entry> find(std::string_view key, std::string_view compiler) const;
   /// Every compiler's entries for these keys, newest first.
@@ -50,7 +54,6 @@ class Cache {
   void store(const Entry& entry);
 
  private:
-  [[nodiscard]] bool trusts(const std::filesystem::path& folder) const;
   [[nodiscard]] std::optional<Entry> read(const std::filesystem::path& folder, const std::filesystem::path& name) const;
 
   Options options_;

@@ -27,7 +27,8 @@ std::optional<std::string> distrust(const fs::path& path, const struct stat& sta
   if (!foreign && (status.st_mode & (group_may_write ? S_IWOTH : S_IWOTH | S_IWGRP)) == 0) return std::nullopt;
   if (struct statvfs mount{}; statvfs(path.c_str(), &mount) == 0 && (mount.f_flag & ST_RDONLY) != 0)
     return std::nullopt;
-  return foreign ? fmt::format("belongs to user {}", status.st_uid) : "can be written by other users";
+  return fmt::format("{} (set QUANTJIT_CACHE_TRUST=1 if you trust everyone who can write there)",
+                     foreign ? fmt::format("belongs to user {}", status.st_uid) : "other users can write");
 }
 
 std::vector<fs::path> children(const fs::path& folder) {
@@ -56,7 +57,8 @@ Reading read_entry(const fs::path& path, ReadOptions options) {
     if (options.mark_used) file.touch();
     return {.entry = std::move(*entry)};
   } catch (const std::system_error& error) {
-    return {absent, "cannot be read: " + error.code().message()};
+    return {error.code() == std::errc::permission_denied ? denied : absent,
+            "cannot be read: " + error.code().message()};
   }
 }
 

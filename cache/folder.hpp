@@ -17,7 +17,7 @@ namespace qj::cache {
 std::optional<std::string> distrust(const std::filesystem::path& folder);
 
 struct Reading {
-  enum class Fault : std::uint8_t { none, absent, untrusted, damaged };
+  enum class Fault : std::uint8_t { none, absent, denied, untrusted, damaged };
 
   Fault fault = Fault::none;
   std::string reason{};
@@ -29,7 +29,7 @@ struct ReadOptions {
   bool mark_used = false;
 };
 
-/// A file that cannot be read is absent, whatever the error: a network file system may list a file and then deny it.
+/// Any error but a lack of permission makes a file absent: a network file system may list one that it cannot open.
 Reading read_entry(const std::filesystem::path& path, ReadOptions options);
 
 /// The files that are named as entries, in order of name. Empty if the folder cannot be read.

@@ -42,6 +42,10 @@ void for_each_entry(const fs::path& archive, std::string_view text, Visit visit)
 std::vector<Listed> list(const Cache& cache) {
   std::vector<Listed> listed;
   for (const fs::path& folder : cache.folders()) {
+    if (const auto reason = cache.objection(folder)) {
+      listed.push_back({folder, 0, 0, {Reading::Fault::denied, *reason}});
+      continue;
+    }
     for (const fs::path& path : entry_paths(folder)) {
       Reading reading = read_entry(path, {.trust_anyone = cache.options().trust_anyone});
       std::string().swap(reading.entry.bytes);
@@ -73,7 +77,7 @@ Usage export_archive(const Cache& cache, const fs::path& archive) {
   file.write(fmt::format("{}{}\n", kArchiveMagic, kArchiveVersion));
   Usage usage;
   std::set<fs::path> written;
-  for (const fs::path& folder : cache.folders()) {
+  for (const fs::path& folder : cache.usable_folders()) {
     for (const fs::path& path : entry_paths(folder)) {
       const Reading reading = read_entry(path, {.trust_anyone = cache.options().trust_anyone});
       if (reading.fault != Reading::Fault::none) {

@@ -64,7 +64,7 @@ constexpr std::array kSettings{
     Setting{"QUANTJIT_CACHE_TRUST", &Settings::cache_trust, "0 or 1", "0",
             "Run kernels from caches that other users can write"},
     Setting{"QUANTJIT_NO_COMPILE", &Settings::no_compile, "0 or 1", "0",
-            "Fail on a kernel that is not cached, and never compile"},
+            "Fail on a kernel that is not cached, in place of compiling it"},
     Setting{"QUANTJIT_NVRTC", &Settings::nvrtc, "a file or folder", kNone,
             "The NVRTC library to use, in place of searching for one"},
     Setting{"QUANTJIT_THREADS", &Settings::threads, "1 to 1024", "the processors that affinity and cgroups allow",

@@ -100,11 +100,12 @@ TEST_CASE_METHOD(Fixture, "Search folders come first, and are never changed") {
   set_age(image / name_of(1), 1h);
   const auto before = fs::last_write_time(image / name_of(1));
 
-  Cache both({.folder = folder, .search = {scratch / "absent", image}});
+  Cache both({.folder = folder, .search = {scratch / "absent", image}, .warn = cache.options().warn});
   both.store(entry(1, "our own"));
   both.store(entry(2, "our own"));
   CHECK(found(both, 1) == "from the image");
   CHECK(found(both, 2) == "our own");
+  CHECK_THAT(warnings, says("absent, which cannot be read: No such file"));
   CHECK(prune(both, 0).removed.entries == 2);
   CHECK(names_in(image).size() == 2);
   CHECK((fs::last_write_time(image / name_of(1)) == before));
@@ -127,6 +128,7 @@ TEST_CASE_METHOD(Fixture, "What other users can write needs an opt-in") {
   CHECK(found(cache, 1) == "a miss");
   CHECK(cache.find_all({entry(1).key}).empty());
   CHECK_THAT(warnings, says(path.string() + ", which") && says("QUANTJIT_CACHE_TRUST"));
+  CHECK_THAT(list(cache).at(0).reading.reason, says("QUANTJIT_CACHE_TRUST"));
   CHECK(export_archive(cache, scratch / "archive").entries == 0);
   if (path == folder) CHECK_THROWS_WITH(cache.store(entry(2)), says("QUANTJIT_CACHE_TRUST"));
   CHECK(found(Cache({.folder = folder, .trust_anyone = true}), 1) == "code");

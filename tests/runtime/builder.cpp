@@ -197,6 +197,10 @@ TEST_CASE_METHOD(Building, "With nowhere to write, kernels run from memory after
     REQUIRE(chmod(folder.c_str(), 0555) == 0);
     body = [&] { return (geteuid() != 0 || become_user(kStranger)) && runs_from_memory(open(), "Permission", true); };
   }
+  SECTION("a cache that cannot even be read") {
+    REQUIRE(chmod(folder.c_str(), 0) == 0);
+    body = [&] { return (geteuid() != 0 || become_user(kStranger)) && runs_from_memory(open(), "Permission", false); };
+  }
   SECTION("a disk that fills in the middle of a write") {
     body = [&] {
       const rlimit limit{10, 10};
@@ -209,8 +213,8 @@ TEST_CASE_METHOD(Building, "With nowhere to write, kernels run from memory after
     body = [&] { return runs_from_memory(open(), "QUANTJIT_CACHE_TRUST", false); };
   }
   CHECK(Child(body).succeeds());
+  REQUIRE(chmod(folder.c_str(), 0755) == 0);
   CHECK(names_in(folder).size() == 1);
-  chmod(folder.c_str(), 0755);
 }
 
 TEST_CASE_METHOD(Building, "Root's image serves another user with no home and no compiler", "[builder]") {
