@@ -122,10 +122,10 @@ def test_stored_output_of_ggml() -> None:
     path = os.environ.get("QUANTJIT_TEST_VECTORS")
     if not path:
         pytest.skip("QUANTJIT_TEST_VECTORS names no file of ggml's decoded values")
-    tensors = {tensor.name: tensor.data for tensor in Reader(path).tensors}
+    tensors = {tensor.name.lower(): tensor.data for tensor in Reader(path).tensors}
     for info in FORMATS:
-        if info.block_weights == 1:  # the file has only quantized formats
+        if info.name == b"F32":  # is its own value
             continue
         for kind in ("trained", "random"):
-            name = f"{info.name.decode()}.{kind}"
+            name = f"{info.name.decode().lower()}.{kind}"
             assert_same_bits(decode(info, tensors[name].view(np.uint8)), tensors[f"{name}.values"].view(np.float32))

@@ -47,11 +47,7 @@ class Sweep {
   /// Stops at a problem's first failure: the rest would repeat it.
   void run(const Prepared& prepared, const Counts& counts) {
     const Problem& problem = prepared.problem;
-    INFO(describe(problem));
-    std::vector<Weights> weights;
-    weights.emplace_back(prepared);
-    for (int i = 0; i < by_effort(2, 2, 5); ++i)
-      weights.emplace_back(prepared, sample_rows(problem, kScales.at(1 + next_scales_++ % (kScales.size() - 1))));
+    const std::vector<Weights> weights = some_weights(prepared);
     // The plainest launch goes first, since it is the easiest to debug.
     if (!expect_right(Trial(weights[0], {.tokens = counts[0]}))) return;
     for (std::size_t turn = next_scales_; const std::int64_t tokens : counts) {
@@ -68,6 +64,17 @@ class Sweep {
   }
 
  private:
+  std::vector<Weights> some_weights(const Prepared& prepared) {
+    INFO(describe(prepared.problem));
+    std::vector<Weights> weights;
+    REQUIRE_NOTHROW(weights.emplace_back(prepared));
+    for (int i = 0; i < by_effort(2, 2, 5); ++i) {
+      const Scales uneven = kScales.at(1 + next_scales_++ % (kScales.size() - 1));
+      weights.emplace_back(prepared, sample_rows(prepared.problem, uneven));
+    }
+    return weights;
+  }
+
   static std::int64_t most_tokens(const Problem& problem) {
     constexpr std::int64_t kEmulatedProducts = 40'000'000;  // a small part of a second
     return is_emulated() ? kEmulatedProducts / (problem.k * problem.n) | 1 : INT64_MAX;
