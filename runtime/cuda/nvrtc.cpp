@@ -135,7 +135,7 @@ std::string Nvrtc::fetch(nvrtcProgram program, const std::string& part) const {
   call<decltype(nvrtcGetCUBINSize)>(("nvrtcGet" + part + "Size").c_str(), program, &size);
   std::string bytes(size, '\0');
   call<decltype(nvrtcGetCUBIN)>(("nvrtcGet" + part).c_str(), program, bytes.data());
-  if (part != "CUBIN" && size > 0) bytes.pop_back();  // the size of text counts its NUL
+  if (part != "CUBIN") std::erase(bytes, '\0');  // text ends in one, and the assembler's log brings another
   return bytes;
 }
 
