@@ -36,6 +36,7 @@ TEST_CASE("Activations far outside the range of f16", "[faults][range]") {
   }
 }
 
+// Activations of one sign also add up any error that a group's weights share, such as that of a rounded minimum.
 TEST_CASE("Sums of a group's activations that pass 65504", "[faults][range]") {
   for (const Prepared& prepared : q4k_paths(256, 20)) {
     const Weights weights(prepared);
