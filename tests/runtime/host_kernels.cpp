@@ -1,5 +1,6 @@
 // What is particular to the host's kernels: each instruction set, slices, and sharing between shapes.
 #include <fmt/format.h>
+#include <sys/mman.h>
 
 #include <algorithm>
 #include <array>
@@ -188,7 +189,7 @@ TEST_CASE("Every level decodes any bits as the reference does", "[host]") {
 
 TEST_CASE("Every level rounds to 16 bits at and beside each tie", "[host]") {
   for (const FloatType type : {FloatType::f16, FloatType::bf16}) {
-    // Every pattern of the bits that f16 keeps and the one below, alone and with a neighbour on either side.
+    // Patterns of the bits that are kept and the one below, alone and with a neighbour on either side.
     std::vector<std::uint32_t> values;
     const int spacing = type == FloatType::f16 ? 12 : 15;
     for (std::uint64_t bits = 0; bits <= UINT32_MAX; bits += 1U << spacing)
@@ -224,6 +225,45 @@ TEST_CASE("Results have the same bits for any slices and threads", "[host]") {
       }
     }
   }
+}
+
+TEST_CASE("Rows that lie beyond 4 GiB are reached", "[host]") {
+  // Only the last slice runs, so only its pages exist.
+  constexpr int kSlices = 1 << 15;
+  const Matmul last({Operation::matmul, find_format("Q8_0"), 4096, 64}, 1);
+  Problem whole = last.problem;
+  whole.n *= kSlices;
+  const std::size_t bytes = whole.n * whole.row_bytes();
+  void* weights = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  REQUIRE(weights != MAP_FAILED);
+  std::ranges::copy_backward(last.weights, static_cast<std::byte*>(weights) + bytes);
+
+  const auto device = open_device(library_for("cpu"));
+  for (const std::string& plan : device->plans(whole, 1)) {
+    const auto kernels = device->prepare(std::array{Request{whole, plan}});
+    Bytes y(4 * whole.n);
+    Bytes bias(4 * whole.n);
+    std::ranges::copy_backward(last.old_y, y.end());
+    std::ranges::copy_backward(std::as_bytes(std::span(last.bias)), bias.end());
+    Bytes workspace(kernels[0]->workspace_bytes(1));
+    const qj_matmul_args args{sizeof args,
+                              weights,
+                              last.x.data(),
+                              y.data(),
+                              1,
+                              whole.k,
+                              whole.n,
+                              reinterpret_cast<float*>(bias.data()),
+                              1,
+                              0,
+                              workspace.data(),
+                              workspace.size(),
+                              0};
+    kernels[0]->matmul_slice(args, 0, 0, 1);
+    kernels[0]->matmul_slice(args, 1, kSlices - 1, kSlices);
+    CHECK(last.count_wrong({y.end() - std::ssize(last.old_y), y.end()}) == 0);
+  }
+  munmap(weights, bytes);
 }
 
 TEST_CASE("Shapes that differ only in N share their kernels, and levels do not", "[host]") {
