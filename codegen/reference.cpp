@@ -18,7 +18,7 @@ struct Reader {
 };
 
 template <class Meaning>
-Reader each_value(const Field& field, Meaning meaning) {
+Reader each_value(const Field& field, const Meaning& meaning) {
   return {field.count(), [access = FieldAccess(field), meaning](const std::uint8_t* block, float* values) {
             for (int i = 0; i < access.count(); ++i) values[i] = static_cast<float>(meaning(access.read(block, i)));
           }};

@@ -167,6 +167,7 @@ class PanelKernel {
   void multiply_floats(Value step, Value token, int size, const Prefetcher& prefetcher) const {
     const Value records = kernel_.record(step, token);
     std::vector<Variable> tile;
+    tile.reserve(static_cast<std::size_t>(size) * vectors_);
     for (int i = 0; i < size * vectors_; ++i) tile.emplace_back(kernel_.constant(floats_, 0));
     kernel_.loop("word", 0, passes_in(step) * kFloatPass, kFloatPass, [&](Value first) {
       prefetcher.advance();

@@ -2,6 +2,8 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
+
 namespace qj::host {
 namespace {
 
@@ -94,8 +96,8 @@ Value look_up(const Isa& isa, const std::array<int, 16>& table, Value indices) {
   Function& function = indices.function();
   if (isa.shuffles_bytes)
     return x86("pshuf.b", i8, function.constants(indices.type(), [&](int i) { return table[i % 16]; }), indices);
-  std::vector<Value> choices;
-  for (const int entry : table) choices.push_back(function.constant(indices.type(), entry));
+  std::vector<Value> choices(table.size());
+  std::ranges::transform(table, choices.begin(), [&](int entry) { return function.constant(indices.type(), entry); });
   return choose(choices, indices, 1);
 }
 

@@ -164,7 +164,7 @@ std::shared_ptr<Device> open_device(std::shared_ptr<Library> library) {
   return std::make_shared<HostDevice>(std::move(library), std::move(target));
 }
 
-std::unique_ptr<Toolchain> open_toolchain(std::shared_ptr<Library> /*library*/, std::string_view target) {
+std::unique_ptr<Toolchain> open_toolchain(const std::shared_ptr<Library>& /*library*/, std::string_view target) {
   std::optional<Target> found = find_target(target);
   return found ? std::make_unique<HostToolchain>(std::move(*found)) : nullptr;
 }

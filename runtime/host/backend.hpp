@@ -16,7 +16,7 @@ namespace qj::host {
 
 std::shared_ptr<Device> open_device(std::shared_ptr<Library> library);
 /// Null if `target` does not name a CPU target.
-std::unique_ptr<Toolchain> open_toolchain(std::shared_ptr<Library> library, std::string_view target);
+std::unique_ptr<Toolchain> open_toolchain(const std::shared_ptr<Library>& library, std::string_view target);
 /// "cpu", then the named levels of this machine's architecture, lowest first.
 std::vector<std::string> target_names();
 std::string compiler_name();
