@@ -2,8 +2,10 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <set>
 #include <stdexcept>
+#include <tuple>
 #include <utility>
 
 #include "platform/file.hpp"
@@ -53,6 +55,8 @@ std::vector<Listed> list(const Cache& cache) {
         listed.push_back({path, static_cast<std::uint64_t>(status.st_size), status.st_mtime, std::move(reading)});
     }
   }
+  std::ranges::stable_sort(
+      listed, {}, [](const Listed& file) { return std::tie(file.reading.entry.target, file.reading.entry.name); });
   return listed;
 }
 

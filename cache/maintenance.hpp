@@ -18,7 +18,7 @@ struct Listed {
   Reading reading;    // without the entry's bytes
 };
 
-/// Reads and checks every entry, and changes nothing. A folder that is passed over is listed as one fault.
+/// Checks every entry, and changes nothing. By target and name; a folder that is passed over is listed as one fault.
 std::vector<Listed> list(const Cache& cache);
 
 /// Removes the writable folder's damaged entries, then the least recently used until at most `keep_bytes` are left.

@@ -6,6 +6,7 @@
 #include <quantjit/quantjit.hpp>
 #include <thread>
 
+#include "cuda_process.hpp"
 #include "support/catch.hpp"
 #include "support/files.hpp"
 #include "support/scratch.hpp"
@@ -170,6 +171,18 @@ TEST_CASE_METHOD(Product, "The plan setting forces a plan, or warns once and lea
   CHECK(warned.device.prepare({.format = kF32, .k = kK, .n = kN + 1}).plan(1) == kernel.plan(1));
   REQUIRE(warned.watcher.messages.size() == 1);
   CHECK_THAT(warned.watcher.messages[0], says("QUANTJIT_PLAN"));
+}
+
+TEST_CASE("Falling back to the CPU is said once with the reason", "[api]") {
+  const auto check_warning = [](const std::string& reason) {
+    Watcher watcher;
+    const quantjit::Library library({}, watcher.options());
+    for (int repeat = 0; repeat < 2; ++repeat) CHECK_FALSE(quantjit::Device(library).info().is_gpu);
+    REQUIRE(watcher.messages.size() == 1);
+    CHECK_THAT(watcher.messages[0], says("using the CPU") && says(reason));
+  };
+  emulated({{"QJ_EMULATED_GPUS", "3.5:4"}}, [&] { check_warning("3.5"); });
+  emulated({{"QJ_EMULATED_DRIVER", "11.8"}}, [&] { check_warning("CUDA 11.8"); });
 }
 
 TEST_CASE("The reports have their documented fields", "[api]") {

@@ -49,8 +49,8 @@ void cache(const CacheOptions& options) {
   const Json faults = report.value("faults", Json::array());
   options.json ? print_json(report) : print_report(options, report, faults);
   if (options.action == QJ_CACHE_VERIFY && !faults.empty())
-    throw std::runtime_error(fmt::format("{} cannot be used; `quantjit cache prune` removes damaged ones",
-                                         count_text(faults.size(), "cached kernel")));
+    throw std::runtime_error(fmt::format("the cache has {}; `quantjit cache prune` removes damaged kernels",
+                                         count_text(faults.size(), "fault")));
 }
 
 }  // namespace qj::tools
