@@ -57,7 +57,7 @@ void add_unpacked(CLI::App& app, qj_layout& layout) {
 }
 
 void add_matrices(CLI::App& app, Selection& selection) {
-  const auto model = app.add_option("model", selection.model, "A GGUF file, or any of its shards");
+  CLI::Option* const model = app.add_option("model", selection.model, "A GGUF file, or any of its shards");
   app.add_option("--tensor", selection.tensors, "Only the model's tensors that match, such as 'blk.0.*'; may repeat")
       ->allow_extra_args(false)
       ->needs(model);
@@ -162,6 +162,7 @@ void define_cache(CLI::App& app) {
     if (action == QJ_CACHE_PRUNE) {
       command.add_option("--keep", options.keep_bytes, "The size to leave, such as 500M or 0 (default: the size cap)")
           ->transform(CLI::AsSizeValue(false))
+          ->check(CLI::Range(std::int64_t{0}, INT64_MAX).description(""))
           ->type_name("SIZE");
     }
   };

@@ -8,16 +8,16 @@ import struct
 import subprocess
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import gguf
 import numpy as np
 import pytest
+from gguf import GGMLQuantizationType as Type
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
-Type = gguf.GGMLQuantizationType
-Tensors = dict[str, tuple[Array, int]]
+Tensor = tuple[Array, Type]
 
 K, N = 256, 40
 INT8_LIMIT, FLOAT_LIMIT = 1.5e-4, 2e-6
@@ -51,7 +51,7 @@ def noise(*shape: int) -> Array:
     return np.random.default_rng(shape).standard_normal(shape, np.float32)
 
 
-def weights(kind: Type, n: int = N) -> tuple[Array, int]:
+def weights(kind: Type, n: int = N) -> Tensor:
     if kind in (Type.F32, Type.F16, Type.Q4_0, Type.Q8_0):
         return gguf.quantize(noise(n, K), kind), kind
     # The package cannot quantize to the others, so draw arbitrary blocks and keep those of a sensible size.
@@ -61,8 +61,15 @@ def weights(kind: Type, n: int = N) -> tuple[Array, int]:
     return blocks[(peaks > 1) & (peaks < 8)][:n], kind
 
 
-def write_model(path: Path, tensors: Tensors, alignment: int = 32, **options: Any) -> Path:
-    writer = gguf.GGUFWriter(path, "llama", **options)
+def write_model(
+    path: Path,
+    tensors: dict[str, Tensor],
+    alignment: int = 32,
+    order: gguf.GGUFEndian = gguf.GGUFEndian.LITTLE,
+    split: bool = False,
+) -> Path:
+    """A split model has a first shard with no tensors, then one for each tensor."""
+    writer = gguf.GGUFWriter(path, "llama", endianess=order, split_max_tensors=int(split), small_first_shard=split)
     writer.add_custom_alignment(alignment)
     writer.add_token_list(["a", "", "ü"])
     writer.add_array("nested", [[1, 2], ["three"]])
@@ -90,13 +97,13 @@ def run_args(model: Path, tensor: str = "w") -> list[object]:
     return ["run", model, tensor, *files, "--device", "cpu"]
 
 
-def assert_product(model: Path, x: Array, tensor: tuple[Array, int], name: str = "w", **settings: object) -> None:
+def assert_product(model: Path, x: Array, tensor: Tensor, name: str = "w", **settings: object) -> None:
     """Runs on the x.npy beside the model, which is written here unless it is there already."""
     if not model.with_name("x.npy").exists():
         np.save(model.with_name("x.npy"), x)
-    quantjit(*run_args(model, name), **settings)
+    quantjit(*run_args(model, name), status=0, **settings)
     y = np.load(model.with_name("y.npy"))
-    expected = x.astype(np.float64) @ gguf.dequantize(*tensor).astype(np.float64).T
+    expected = np.matmul(x, gguf.dequantize(*tensor).T, dtype=np.float64)
     assert (y.dtype, y.shape) == (np.float32, expected.shape)
     limit = INT8_LIMIT if gguf.GGML_QUANT_SIZES[tensor[1]][0] > 1 else FLOAT_LIMIT
     assert np.sum((y - expected) ** 2) <= limit * np.sum(expected**2)
@@ -135,7 +142,7 @@ def test_run_matches_the_gguf_package(tmp_path: Path, kind: Type) -> None:
 
 @pytest.mark.parametrize("dtype", ["<f2", ">f2", "<f4", ">f4", "<f8", ">f8"])
 @pytest.mark.parametrize("order", ["C", "F"])
-def test_run_reads_every_float_layout(model: Path, dtype: str, order: Any) -> None:
+def test_run_reads_every_float_layout(model: Path, dtype: str, order: Literal["C", "F"]) -> None:
     assert_product(model, np.asarray(noise(2, 3, K), dtype, order), weights(Type.F32))
 
 
@@ -147,6 +154,11 @@ def test_run_reads_every_shape_and_version(model: Path, shape: tuple[int, ...], 
     assert_product(model, noise(*shape), weights(Type.F32))
 
 
+def save_cut_off(file: io.BytesIO) -> None:
+    np.save(file, noise(2, K))
+    file.truncate(1000)
+
+
 BAD_INPUTS: dict[str, Callable[[io.BytesIO], object]] = {
     "int64": lambda file: np.save(file, np.ones((2, K), np.int64)),
     "complex64": lambda file: np.save(file, np.ones((2, K), np.complex64)),
@@ -155,7 +167,7 @@ BAD_INPUTS: dict[str, Callable[[io.BytesIO], object]] = {
     ".npz": lambda file: np.savez(file, noise(2, K)),
     "not a .npy file": lambda file: np.savetxt(file, noise(2, K)),
     "empty": lambda _: None,
-    "cut off": lambda file: (np.save(file, noise(2, K)), file.truncate(1000)),
+    "cut off": save_cut_off,
     "(2, 255)": lambda file: np.save(file, noise(2, K - 1)),
     "transposed": lambda file: np.save(file, noise(K, 2)),
     "shape is ()": lambda file: np.save(file, np.float32(1)),
@@ -202,21 +214,21 @@ def test_no_command_overwrites_a_model(model: Path) -> None:
 @pytest.mark.parametrize("order", list(gguf.GGUFEndian), ids=lambda order: order.name)
 def test_gguf_variants(tmp_path: Path, alignment: int, version: int, order: gguf.GGUFEndian) -> None:
     tensors = {"before": (noise(3), Type.F32), "w": weights(Type.F16)}
-    path = write_model(tmp_path / "m.gguf", tensors, alignment, endianess=order)
+    path = write_model(tmp_path / "m.gguf", tensors, alignment, order)
     layout = ">4sI" if order == gguf.GGUFEndian.BIG else "<4sI"
     patch(path, struct.pack(layout, b"GGUF", 3), struct.pack(layout, b"GGUF", version))
     assert_product(path, noise(2, K), tensors["w"])
 
 
 def test_big_endian_blocks_prewarm_but_do_not_run(tmp_path: Path) -> None:
-    path = write_model(tmp_path / "m.gguf", {"w": weights(Type.Q8_0)}, endianess=gguf.GGUFEndian.BIG)
+    path = write_model(tmp_path / "m.gguf", {"w": weights(Type.Q8_0)}, order=gguf.GGUFEndian.BIG)
     assert "1 matrix shape" in quantjit("prewarm", path, "--target", "cpu").stdout
     assert "big-endian" in refusal(*run_args(path))
 
 
 def test_shards(tmp_path: Path) -> None:
     tensors = {"a": weights(Type.F16), "w": weights(Type.F32)}
-    write_model(tmp_path / "m.gguf", tensors, split_max_tensors=1, small_first_shard=True)
+    write_model(tmp_path / "m.gguf", tensors, split=True)
     first, second, third = sorted(tmp_path.glob("*.gguf"))
     assert_product(first, noise(2, K), tensors["w"])
     assert_product(third, noise(2, K), tensors["a"], "a")
@@ -273,9 +285,9 @@ def test_tensor_names_stay_text(tmp_path: Path) -> None:
 def test_prewarm_serves_the_other_commands(mixed_model: Path, tmp_path: Path) -> None:
     cache = tmp_path / "cache"
 
-    def prewarm(*more: str, status: int = 0) -> Any:
+    def prewarm(*more: str, status: int = 0) -> dict[str, Any]:
         args = ["prewarm", "--target", "cpu", mixed_model, "--json", *more]
-        return json.loads(quantjit(*args, status=status, cache_dir=cache).stdout)
+        return dict(json.loads(quantjit(*args, status=status, cache_dir=cache).stdout))
 
     missing = prewarm("--check", status=1)["missing"]
     cold, warm = prewarm(), prewarm("--check")
@@ -322,7 +334,8 @@ def test_info_lists_formats_as_gguf_defines_them() -> None:
     assert "QUANTJIT_CACHE_DIR" in text
     for entry in formats:
         assert entry["name"] in text
-        assert (entry["block_weights"], entry["block_bytes"]) == gguf.GGML_QUANT_SIZES[Type[entry["name"]]]
+        assert Type(entry["id"]).name == entry["name"]
+        assert (entry["block_weights"], entry["block_bytes"]) == gguf.GGML_QUANT_SIZES[Type(entry["id"])]
 
 
 def test_emit() -> None:
@@ -378,8 +391,10 @@ def test_the_sample_is_a_model_that_gguf_reads(tmp_path: Path) -> None:
         ("bench --format f16 --shape 32x32 --tokens 0", 2, "token count"),
         ("bench --format f16", 1, "--shape"),
         ("bench --format q4_k --shape 32x32", 1, "multiple of 256"),
+        ("check --format f16 --shape 16777216x16777216", 1, "of memory"),
         ("check --device tpu", 1, "tpu"),
         ("prewarm --format f16 --shape 32x32 --target cpu --target sm_1", 1, "sm_1"),
+        ("cache prune --keep -5", 2, "--keep"),
         ("prewarm no-such.gguf", 1, "No such file"),
     ],
 )

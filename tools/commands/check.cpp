@@ -39,7 +39,7 @@ MatrixCases cases_of(const Matrix& matrix, const Selection& selection, const qua
   // Packed bytes mean nothing by themselves: packing is checked by unpacking.
   std::ranges::replace(operations, QJ_PACK, QJ_UNPACK);
   std::ranges::sort(operations);
-  operations.erase(std::unique(operations.begin(), operations.end()), operations.end());
+  operations.erase(std::ranges::unique(operations).begin(), operations.end());
   MatrixCases group{matrix};
   for (const qj_operation operation : operations) add_cases(group, operation, selection, device);
   return group;

@@ -47,7 +47,9 @@ class Literals {
     expect(open);
     while (!accept(close)) {
       item();
-      if (!accept(",")) return expect(close);
+      if (accept(",")) continue;
+      expect(close);
+      break;
     }
   }
 
@@ -150,9 +152,9 @@ void NpyArray::parse_dtype(std::string_view descr) {
 std::int64_t NpyArray::stored_index(std::int64_t index) const {
   if (!fortran_order_) return index;
   std::int64_t stored = 0;
-  for (auto side = shape_.rbegin(); side != shape_.rend(); ++side) {
-    stored = stored * *side + index % *side;
-    index /= *side;
+  for (std::size_t axis = shape_.size(); axis-- > 0;) {
+    stored = stored * shape_[axis] + index % shape_[axis];
+    index /= shape_[axis];
   }
   return stored;
 }

@@ -7,6 +7,7 @@
 #include <stdexcept>
 
 #include "tools/floats.hpp"
+#include "tools/text.hpp"
 
 namespace qj::tools {
 namespace {
@@ -23,6 +24,17 @@ std::vector<std::string> plans_for(const quantjit::Problem& problem, std::int64_
     if (rank++ < selection.candidates || (selection.families && leads_family)) plans.push_back(plan);
   }
   return plans;
+}
+
+/// Host memory is promised before it is found, so a case that cannot fit would be killed with no message.
+void require_room(const Matrix& matrix, const Case& one, const qj_device_info& device) {
+  const quantjit::Problem& problem = one.problem;
+  const std::size_t needed = matrix.bytes() * (one.needs_packing() ? 2 : 1) +
+                             one.tokens * (problem.k * bytes_of(problem.input) + problem.n * bytes_of(problem.output));
+  if (needed > device.memory_bytes)
+    throw std::runtime_error(fmt::format("{} at {} needs {}, and {} has {} of memory", matrix.shape_text(),
+                                         count_text(one.tokens, "token"), size_text(needed), device.name,
+                                         size_text(device.memory_bytes)));
 }
 
 }  // namespace
@@ -76,7 +88,10 @@ void prepare_cases(std::vector<MatrixCases>& groups, const quantjit::Device& dev
       wanted.emplace_back(&kernel, found - problems.begin());
       if (found == problems.end()) problems.push_back(problem);
     };
-    for (Case& one : group.cases) want(one.problem, one.kernel);
+    for (Case& one : group.cases) {
+      require_room(group.matrix, one, device.info());
+      want(one.problem, one.kernel);
+    }
     if (std::ranges::any_of(group.cases, &Case::needs_packing)) want(group.matrix.problem(QJ_PACK), group.pack);
   }
   if (problems.empty()) throw std::runtime_error("the model has no matrix that there are kernels for");

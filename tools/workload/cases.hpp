@@ -33,7 +33,8 @@ struct MatrixCases {
 /// The cases of one operation, over the selection's layouts, types, token counts and plans.
 void add_cases(MatrixCases& group, qj_operation operation, const Selection& selection, const quantjit::Device& device);
 
-/// Prepares every kernel in one call, so that they compile in parallel. Throws if there is no case.
+/// Prepares every kernel in one call, so that they compile in parallel. Throws if there is no case, or one cannot fit
+/// in memory.
 void prepare_cases(std::vector<MatrixCases>& groups, const quantjit::Device& device);
 
 }  // namespace qj::tools
