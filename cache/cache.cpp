@@ -109,7 +109,7 @@ void Cache::store(const Entry& entry) {
   platform::write_file(options_.folder / file_name(entry.key, entry.compiler), text,
                        platform::AtomicFile::Role::executable);
 
-  if ((allowance_ -= std::ssize(text)) >= 0) return;
+  if (allowance_.fetch_sub(std::ssize(text)) >= std::ssize(text)) return;
   const std::uint64_t used = evict(options_.folder, options_.max_bytes, capacity()).kept.bytes;
   allowance_ = static_cast<std::int64_t>(options_.max_bytes - std::clamp(used, capacity(), options_.max_bytes));
 }

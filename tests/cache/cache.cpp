@@ -52,8 +52,8 @@ TEST_CASE("The entry format is the documented one") {
 
 TEST_CASE_METHOD(Fixture, "Any bytes come back as they were stored") {
   std::mt19937 random(1);
-  for (int number = 0; number < 20; ++number) {
-    std::string bytes(number * number * number, '\0');
+  for (int number = 0; number < 16; ++number) {
+    std::string bytes(random() % (1U << number), '\0');
     for (char& byte : bytes) byte = static_cast<char>(random() % 4 == 0 ? '\n' : random());
     CHECK(found(cache, number) == "a miss");
     cache.store(entry(number, bytes));
