@@ -23,6 +23,8 @@ constexpr std::size_t kGuardBytes = 4096;
 constexpr double kOutlierDeviations = 12;
 /// The NMSE of fewer outputs than this is too noisy to judge, so a tiny case runs again on other tokens.
 constexpr std::int64_t kEnoughOutputs = 256;
+/// Trained rows share directions, so one token's outputs rise and fall together, however many there are.
+constexpr std::int64_t kEnoughTrainedTokens = 16;
 
 /// Device memory full of poison, and a guard after it that nothing may write.
 class Poisoned {
@@ -154,7 +156,9 @@ Verdict Verifier::verify_matmul(const Case& one) {
 
   const double limit = nmse_limit(problem, device_.info().is_gpu != 0);
   Reference::Errors errors;
-  for (std::int64_t first = 0; first < kTokenPeriod && errors.compared < kEnoughOutputs; first += one.tokens) {
+  const std::int64_t enough_tokens = group_.matrix.tensors.empty() ? 1 : kEnoughTrainedTokens;
+  for (std::int64_t first = 0; first < kTokenPeriod; first += one.tokens) {
+    if (first >= enough_tokens && errors.compared >= kEnoughOutputs) break;
     const Poisoned y(device_, one.tokens * problem.n * bytes_of(problem.output));
     const Poisoned workspace(device_, one.kernel.workspace_bytes(one.tokens));
     one.kernel.matmul({.weights = weights(one),
