@@ -119,6 +119,8 @@ struct Wgmma {
    private:
     // Sum 4 * i + j of a slab belongs to token 8 * i + 2 * t + j % 2, and to the thread's even row if j < 2.
     static constexpr int kSlabSums = Plan::kTokens / 2;
+    // A fragment's registers are in use until its MMA ends, so overlapping takes a loop that holds two sets of them.
+    static constexpr int kInFlight = kTileChunks * Plan::kSlabs > 1 ? 1 : 0;
     using Split = SplitTile<kWarps, Plan::kSlabs * kSlabSums>;
     // With two binades to spare, a row seldom outgrows the gain that its first tile sets.
     using Gain = RowGain<Weights, 2>;
@@ -163,7 +165,7 @@ struct Wgmma {
             decoders[slab].decode(chunk, weights);
             if (kInStage == 0 && slab == 0) barrier_wait(shared_.full[cursor_.stage], cursor_.lap);
             start_chunk<kWidth>(slab, weights, shared_.activations[cursor_.stage][kInStage]);
-            wgmma_wait<1>();
+            wgmma_wait<kInFlight>();
             if (kInStage == 0 && slab == 0) release(last_stage);
           }
           if (kInStage == Plan::kStageChunks - 1) {
