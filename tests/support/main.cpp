@@ -1,5 +1,6 @@
 // The entry point of every test program.
 #define CATCH_CONFIG_RUNNER
+#define CATCH_CONFIG_CONSOLE_WIDTH 120  // NOLINT(modernize-macro-to-enum): keeps a plan on one line
 #include "support/catch.hpp"
 #if __has_include(<catch2/catch_session.hpp>)
 #include <catch2/catch_session.hpp>
