@@ -46,16 +46,15 @@ Range range(const Format& format, const Int& integer) {
 }
 
 Range code_range(const Format& format) {
-  return std::visit(ByKind{[&](const Int& code) { return range(format, code); },
-                           [](const Table& code) {
-                             const auto [low, high] = std::ranges::minmax(code.values);
-                             return Range{low, high};
-                           },
-                           [](const Grid& code) {
-                             return Range{-std::ranges::max(code.entries), std::ranges::max(code.entries)};
-                           },
-                           [](const Float&) -> Range { throw std::logic_error("a float code has no integer range"); }},
-                    format.code);
+  return std::visit(
+      ByKind{[&](const Int& code) { return range(format, code); },
+             [](const Table& code) {
+               const auto [low, high] = std::ranges::minmax(code.values);
+               return Range{low, high};
+             },
+             [](const Grid& code) { return Range{-std::ranges::max(code.entries), std::ranges::max(code.entries)}; },
+             [](const Float&) -> Range { throw std::logic_error("a float code has no integer range"); }},
+      format.code);
 }
 
 const Format* find_format(int id) {

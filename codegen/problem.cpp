@@ -6,9 +6,7 @@
 
 namespace qj {
 
-std::string_view name_of(FloatType type) {
-  return std::array{"f32", "f16", "bf16"}.at(static_cast<std::size_t>(type));
-}
+std::string_view name_of(FloatType type) { return std::array{"f32", "f16", "bf16"}.at(static_cast<std::size_t>(type)); }
 
 std::string_view name_of(Operation operation) {
   return std::array{"matmul", "pack", "unpack", "dequantize"}.at(static_cast<std::size_t>(operation));

@@ -11,9 +11,8 @@ struct WeightMatrix {
   const u8* bytes;
   int rows;
   int row_bytes;  // unpacked
+  int row_tiles;
   int k_tiles;
-
-  [[nodiscard]] QJ_EVERYWHERE int row_tiles() const { return divide_up(rows, kTileRows); }
 };
 
 struct Activations {
@@ -29,21 +28,34 @@ struct Output {
   bool accumulate;
 };
 
-/// Where the blocks that share a tile meet. Each warp has two slots of sums and one counter, which starts at zero.
+/// Where blocks leave their sums of the tiles that they hold only part of. A slot is a list of MMA fragments, each of
+/// 16 rows x 8 tokens and one vector to a lane, rows fastest.
 struct PartialSums {
   Vector<float, 4>* slots;
-  u32* counters;
+  Divisor row_tiles;  // in a tile
+  int tokens;
+
+  [[nodiscard]] QJ_EVERYWHERE int slot_size() const { return row_tiles.value() * (tokens / 8) * kWarpSize; }
+  /// A block holds at most the end of one split tile and the start of another.
+  [[nodiscard]] QJ_EVERYWHERE Vector<float, 4>* slot(int block, bool start_of_tile) const {
+    return slots + static_cast<u32>((2 * block + (start_of_tile ? 1 : 0)) * slot_size());
+  }
 };
 
+/// Grouped by when they are first needed, since each new line of 64 bytes costs a kernel a trip to L2.
 struct MatmulArguments {
-  TensorMap staged;            // f16 activations, for the families that do not read `x` themselves
-  const float* token_factors;  // what undoes each staged token's scaling; null if they are the caller's own
+  TensorMap staged;  // f16 activations, for the families that do not read `x` themselves
+
   WeightMatrix weights;
-  Activations x;
-  Output y;
-  Schedule schedule;
-  PartialSums partial;
+  int pace;  // the clocks between one warp's early fetch and the next's
   bool constant_weights;
+  EvenPanels panels;  // a family uses either this or the schedule
+  Schedule schedule;
+
+  alignas(64) Activations x;
+  Output y;
+  const float* token_factors;  // what undoes each staged token's scaling; null if they are the caller's own
+  PartialSums partial;
 };
 
 struct StageArguments {
@@ -51,8 +63,18 @@ struct StageArguments {
   Half* staged;
   int staged_stride;
   float* token_factors;
-  u32* counters;
-  int counter_count;
+};
+
+inline constexpr int kReducedPerThread = 2;
+
+struct ReduceArguments {
+  Schedule schedule;
+  PartialSums partial;
+  Divisor jobs_per_tile;
+  const float* token_factors;
+  Output y;
+  int rows;
+  int tokens;
 };
 
 struct ConvertArguments {

@@ -17,13 +17,14 @@ QJ_DEVICE void for_each_chunk(Visit&& visit) {
   if constexpr (kFirst + 1 < kCount) for_each_chunk<kCount, kFirst + 1>(visit);
 }
 
-/// Looks up four nibbles at once in a table of 8 positive and 8 negative values, each half given as 7-bit magnitudes.
-/// A nibble's top bit makes the byte permute give zero, so each half answers only for its own nibbles. `positive` has
-/// that bit clear in the nibbles of the positive half, and `negative` in the others. Returns the bytes value + 128.
-template <u64 kPositives, u64 kNegatives>
-QJ_DEVICE u32 look_up(u32 positive, u32 negative) {
-  return 0x80808080 + permute_bytes(static_cast<u32>(kPositives), kPositives >> 32, positive) -
-         permute_bytes(static_cast<u32>(kNegatives), kNegatives >> 32, negative);
+/// Looks up four nibbles at once in a table of 8 values of one sign and then 8 of the other, given as 7-bit magnitudes.
+/// A nibble's top bit makes the byte permute give zero, so each half answers only for its own nibbles. `flipped` is
+/// `nibbles` with those bits inverted. Returns the bytes value + 128.
+template <bool kNegativesFirst>
+QJ_DEVICE u32 look_up(const Vector<u32, 4>& table, u32 nibbles, u32 flipped) {
+  const u32 first = permute_bytes(table.at[0], table.at[1], nibbles);
+  const u32 second = permute_bytes(table.at[2], table.at[3], flipped);
+  return 0x80808080 + (kNegativesFirst ? second - first : first - second);
 }
 
 /// Negates the halves of `pair` by bits kBit and kBit + 1 of the byte `signs`. One multiply moves both into place.
@@ -37,18 +38,44 @@ QJ_DEVICE const T& entry_at(const u32* codebook, u32 byte_offset) {
   return *reinterpret_cast<const T*>(reinterpret_cast<const u8*>(codebook) + byte_offset);
 }
 
+/// One of a codebook's two copies of a table. The assembler keeps in a register only what may differ between lanes; it
+/// would fetch a constant afresh for each look-up.
+QJ_DEVICE Vector<u32, 4> load_table(const u32* codebook) {
+  return entry_at<Vector<u32, 4>>(codebook, (thread_index() & 1) * 16);
+}
+
+/// A table of pairs has a line of 256 bytes for each byte of two indices, and in it a copy of their values for each
+/// lane. So one byte permute makes the address, and no two lanes meet in a bank.
+template <bool kNegativesFirst>
+QJ_DEVICE Vector<u32, 4> pairs_table_quad(const Vector<u32, 4>& table, int quad) {
+  const u32 indices = quad / 16;
+  const Half2 pair = permute_bytes(look_up<kNegativesFirst>(table, indices, indices ^ 0x88), 0, 0x4140);
+  return {{pair, pair, pair, pair}};
+}
+
+template <int kByte>
+QJ_DEVICE Half2 look_up_pair(const u32* codebook, u32 indices) {
+  return entry_at<Half2>(codebook, permute_bytes(indices, (thread_index() & 31) * 4, 0x5504 | kByte << 4));
+}
+
+QJ_DEVICE u32 pick(int way, u32 first, u32 second) { return (way & 1) == 0 ? first : second; }
+QJ_DEVICE u32 pick(int way, u32 first, u32 second, u32 third, u32 fourth) {
+  return (way & 2) == 0 ? pick(way, first, second) : pick(way, third, fourth);
+}
+
 QJ_DEVICE Float2 max_magnitudes(Float2 a, Float2 b) { return {max_magnitude(a.x, b.x), max_magnitude(a.y, b.y)}; }
 
 /// A format's codebook, in shared memory, where lanes may look up different entries at once.
 template <class Weights>
-struct alignas(16) Codebook {
-  u32 words[greater(Weights::kCodebookWords, 1)];
+struct Codebook {
+  Vector<u32, 4> quads[greater(Weights::kCodebookQuads, 1)];
 
   /// The block must synchronize before using it.
   QJ_DEVICE void load(int threads) {
-    if constexpr (Weights::kCodebookWords > 0)
-      for (int i = thread_index(); i < Weights::kCodebookWords; i += threads) words[i] = Weights::codebook()[i];
+    if constexpr (Weights::kCodebookQuads > 0)
+      for (int i = thread_index(); i < Weights::kCodebookQuads; i += threads) quads[i] = Weights::codebook_quad(i);
   }
+  [[nodiscard]] QJ_DEVICE const u32* words() const { return quads[0].at; }
 };
 
 }  // namespace qj::gpu

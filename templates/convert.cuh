@@ -28,7 +28,7 @@ QJ_DEVICE void convert(const ConvertArguments& arguments) {
   QJ_UNROLL
   for (int bit = 0; bit < 32; ++bit) sources[bit] = permutation.sources[word * 32 + bit];
 
-  for (i64 tile = block_index(); tile < i64{matrix.row_tiles()} * matrix.k_tiles; tile += block_count()) {
+  for (i64 tile = block_index(); tile < i64{matrix.row_tiles} * matrix.k_tiles; tile += block_count()) {
     const int first_row = static_cast<int>(tile / matrix.k_tiles) * kTileRows;
     const int first_byte = static_cast<int>(tile % matrix.k_tiles) * Plan::kSpan;
     const auto packed = [&](int pair) { return tile * kTileRows * Plan::kSpan + first_offset + pair * pair_stride; };

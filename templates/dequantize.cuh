@@ -35,7 +35,7 @@ QJ_DEVICE void dequantize(const DequantizeArguments& arguments) {
   shared.codebook.load(Plan::kWarps * kWarpSize);
   sync_block();
 
-  const i64 jobs = i64{choosing ? arguments.chosen_count : matrix.row_tiles()} * matrix.k_tiles;
+  const i64 jobs = i64{choosing ? arguments.chosen_count : matrix.row_tiles} * matrix.k_tiles;
   for (i64 job = i64{block_index()} * Plan::kWarps + warp; job < jobs; job += i64{block_count()} * Plan::kWarps) {
     const int item = static_cast<int>(job / matrix.k_tiles);
     const int k_tile = static_cast<int>(job % matrix.k_tiles);
@@ -51,9 +51,9 @@ QJ_DEVICE void dequantize(const DequantizeArguments& arguments) {
     }
 
     OneTile source{{row / kTileRows, k_tile}};
-    ring.start(source);
+    ring.fetch_first(source);
     ring.wait();
-    typename Weights::Decoder decoder(ring.tile(0, k_tile), shared.codebook.words);
+    typename Weights::Decoder decoder(ring.tile(0, k_tile), shared.codebook.words());
     for_each_chunk<Weights::kTileK / kChunkK>([&](auto chunk) {
       Float2 weights[kChunkSteps][4];
       decoder.decode(chunk, weights);
@@ -63,7 +63,8 @@ QJ_DEVICE void dequantize(const DequantizeArguments& arguments) {
         const PairWriter<typename Plan::Out> writer(y, k, arguments.k);
         QJ_UNROLL
         for (int parity = 0; parity < 2; ++parity)
-          if (lines[parity] >= 0) writer.write(exists ? weights[pair / 2][pair % 2 * 2 + parity] : Float2{}, lines[parity]);
+          if (lines[parity] >= 0)
+            writer.write(exists ? weights[pair / 2][pair % 2 * 2 + parity] : Float2{}, lines[parity]);
       }
     });
     ring.refill(source);

@@ -14,6 +14,7 @@ QJ_DEVICE Float2 from_bfloat2(u32 pair) { return {float_of(pair << 16), float_of
 QJ_DEVICE Float2 operator*(Float2 a, Float2 b) { return {a.x * b.x, a.y * b.y}; }
 QJ_DEVICE Float2 operator*(Float2 a, float b) { return {a.x * b, a.y * b}; }
 QJ_DEVICE Float2 operator+(Float2 a, Float2 b) { return {a.x + b.x, a.y + b.y}; }
+QJ_DEVICE Float2 operator-(Float2 a, Float2 b) { return {a.x - b.x, a.y - b.y}; }
 
 QJ_DEVICE float shuffle(float value, int lane) { return float_of(shuffle(bits_of(value), lane)); }
 QJ_DEVICE float shuffle_xor(float value, int mask) { return float_of(shuffle_xor(bits_of(value), mask)); }
@@ -119,8 +120,7 @@ class PairWriter {
 
   QJ_DEVICE void write(Float2 pair, int line) const {
     Float2 pairs[1] = {pair};
-    write(
-        pairs, line, [](int /*i*/) { return 0; }, line + 1);
+    write(pairs, line, [](int /*i*/) { return 0; }, line + 1);
   }
 
  private:

@@ -64,6 +64,7 @@ QJ_DEVICE void await_previous_kernel() { asm volatile("griddepcontrol.wait;" :::
 
 QJ_DEVICE u32 bits_of(float value) { return __float_as_uint(value); }
 QJ_DEVICE float float_of(u32 bits) { return __uint_as_float(bits); }
+QJ_DEVICE float magnitude(float value) { return fabsf(value); }
 /// max(|a|, |b|), passing over a NaN.
 QJ_DEVICE float max_magnitude(float a, float b) { return fmaxf(fabsf(a), fabsf(b)); }
 
@@ -93,6 +94,16 @@ QJ_DEVICE u32 mask_and_flip(u32 value, u32 mask, u32 flip) {
 QJ_DEVICE Half2 multiply_add(Half2 a, Half2 b, Half2 c) {
   Half2 result;
   asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+  return result;
+}
+QJ_DEVICE Half2 subtract(Half2 a, Half2 b) {
+  Half2 result;
+  asm("sub.rn.f16x2 %0, %1, %2;" : "=r"(result) : "r"(a), "r"(b));
+  return result;
+}
+QJ_DEVICE Half2 negate(Half2 pair) {
+  Half2 result;
+  asm("neg.f16x2 %0, %1;" : "=r"(result) : "r"(pair));
   return result;
 }
 QJ_DEVICE Half2 multiply(Half2 a, Half2 b) {
@@ -133,10 +144,12 @@ QJ_DEVICE u32 to_bfloat2(Float2 pair) {
 // ---- Global memory, where `wanted`. An epilogue has hundreds of these, and as branches they double its compile time.
 
 QJ_DEVICE void store_if(bool wanted, void* to, u16 value) {
-  asm volatile("{.reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.u16 [%1], %2;}" ::"r"(u32{wanted}), "l"(to), "h"(value));
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.u16 [%1], %2;}" ::"r"(u32{wanted}), "l"(to),
+               "h"(value));
 }
 QJ_DEVICE void store_if(bool wanted, void* to, u32 value) {
-  asm volatile("{.reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.u32 [%1], %2;}" ::"r"(u32{wanted}), "l"(to), "r"(value));
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.u32 [%1], %2;}" ::"r"(u32{wanted}), "l"(to),
+               "r"(value));
 }
 QJ_DEVICE void store_if(bool wanted, void* to, Float2 value) {
   asm volatile("{.reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.v2.f32 [%1], {%2, %3};}" ::"r"(u32{wanted}), "l"(to),
@@ -153,21 +166,6 @@ QJ_DEVICE u32 load_if(bool wanted, const T* from) {
   return bits;
 }
 
-// ---- Memory shared between blocks
-
-/// Adds to a counter and returns its old value, with release and acquire order across the device.
-QJ_DEVICE u32 fetch_add(u32* counter, u32 amount) {
-  u32 old;
-  asm volatile("atom.acq_rel.gpu.global.add.u32 %0, [%1], %2;" : "=r"(old) : "l"(counter), "r"(amount) : "memory");
-  return old;
-}
-
-QJ_DEVICE u32 load_acquire(const u32* counter) {
-  u32 value;
-  asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(counter) : "memory");
-  return value;
-}
-
 /// Reads through L2 alone, leaving nothing in L1.
 QJ_DEVICE Vector<float, 4> load_once(const Vector<float, 4>* from) {
   const float4 value = __ldcg(reinterpret_cast<const float4*>(from));
@@ -180,7 +178,7 @@ QJ_DEVICE void barrier_init(Barrier& barrier, int arrivals) {
   asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(&barrier)), "r"(arrivals) : "memory");
 }
 /// Makes this thread's barrier_init calls visible to the copy engine.
-QJ_DEVICE void publish_barriers() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+QJ_DEVICE void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 
 QJ_DEVICE void barrier_arrive(Barrier& barrier) {
   asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(shared_address(&barrier)) : "memory");
@@ -195,6 +193,25 @@ QJ_DEVICE void barrier_wait(Barrier& barrier, u32 parity) {
                    shared_address(&barrier)),
                "r"(parity)
                : "memory");
+}
+/// The multiprocessor's clock. It wraps.
+QJ_DEVICE u32 clock_now() {
+  u32 now;
+  asm volatile("mov.u32 %0, %%clock;" : "=r"(now));
+  return now;
+}
+
+/// Waits until the barrier's first phase has ended, or at the latest until the clock reaches `deadline`.
+QJ_DEVICE void barrier_wait_until(Barrier& barrier, u32 deadline) {
+  constexpr int kNapNanoseconds = 100;
+  while (static_cast<int>(deadline - clock_now()) > 0) {
+    u32 ended;
+    asm volatile("{.reg .pred p; mbarrier.test_wait.parity.shared.b64 p, [%1], 0; selp.u32 %0, 1, 0, p;}"
+                 : "=r"(ended)
+                 : "r"(shared_address(&barrier)));
+    if (ended != 0) break;
+    __nanosleep(kNapNanoseconds);
+  }
 }
 
 // ---- Asynchronous copies from global to shared memory. Addresses and sizes are multiples of 16 bytes.
@@ -211,6 +228,11 @@ QJ_DEVICE void copy_bulk(void* to, const void* from, int bytes, Barrier& barrier
       : "memory");
 }
 
+/// Only as far as L2.
+QJ_DEVICE void prefetch_bulk(const void* from, int bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+}
+
 /// Copies the map's box at (column, row), with zeros outside the tensor, and counts the whole box into `barrier`.
 QJ_DEVICE void copy_box(void* to, const TensorMap& map, int column, int row, Barrier& barrier) {
   asm volatile(
@@ -223,7 +245,7 @@ QJ_DEVICE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tenso
 
 /// Writes 16 bytes: the first `bytes` (0 to 16) of `from`, then zeros.
 QJ_DEVICE void copy_16(void* to, const void* from, int bytes) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from), "r"(bytes)
+  asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from), "r"(bytes)
                : "memory");
 }
 /// Counts as one of the barrier's arrivals once this thread's copy_16 calls so far are done.
@@ -253,12 +275,12 @@ template <int kColumns>
 QJ_DEVICE void wgmma(float (&sums)[kColumns / 2], const Fragment& a, u64 b);
 
 /// `registers` is the operand text. The arguments after it are QJ_SUMS(0), QJ_SUMS(4), ..., one per 8 columns.
-#define QJ_DEFINE_WGMMA(columns, registers, ...)                                                                     \
-  template <>                                                                                                        \
-  QJ_DEVICE void wgmma<columns>(float(&sums)[columns / 2], const Fragment& a, u64 b) {                               \
-    asm volatile("wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32.f16.f16 " registers ", 1, 1, 1, 0;"           \
-                 : __VA_ARGS__                                                                                       \
-                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));                                              \
+#define QJ_DEFINE_WGMMA(columns, registers, ...)                                                           \
+  template <>                                                                                              \
+  QJ_DEVICE void wgmma<columns>(float(&sums)[columns / 2], const Fragment& a, u64 b) {                     \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32.f16.f16 " registers ", 1, 1, 1, 0;" \
+                 : __VA_ARGS__                                                                             \
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));                                    \
   }
 #define QJ_SUMS(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
 
@@ -273,6 +295,7 @@ QJ_DEVICE void wgmma_wait() {
 
 /// Keeps the compiler from moving this value's definition or uses across the wgmma calls around it.
 QJ_DEVICE void pin(u32& value) { asm volatile("" : "+r"(value)::"memory"); }
+QJ_DEVICE void pin(u64& value) { asm volatile("" : "+l"(value)::"memory"); }
 QJ_DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
 
 }  // namespace qj::gpu

@@ -14,9 +14,22 @@ struct RingCursor {
   u32 lap = 0;
 
   QJ_DEVICE void advance() {
-    if (++stage < kDepth) return;
-    stage = 0;
-    lap ^= 1;
+    const bool wraps = stage == kDepth - 1;
+    stage = wraps ? 0 : stage + 1;
+    if (wraps) lap ^= 1;
+  }
+};
+
+/// When a ring that fills ahead of time asks for its stages. Asking for all at once would queue microseconds of
+/// traffic in front of the few loads that the kernels still running are waiting for. So a block's warps take turns, at
+/// about the rate that memory delivers, until `hurry` ends its first phase.
+struct Pace {
+  Barrier* hurry = nullptr;
+  u32 delay = 0;
+  u32 interval = 0;
+
+  QJ_DEVICE static Pace in_turns(Barrier& hurry, u32 stage_clocks, u32 warp, u32 warps) {
+    return {&hurry, (warp + warps / 2) * stage_clocks, warps * stage_clocks};
   }
 };
 
@@ -38,12 +51,21 @@ class WeightRing {
     sync_warp();
   }
 
-  /// Fills the empty ring. `source` has done(), and next(), which gives each stage's TileIndex in turn.
+  // These two fill the empty ring. `source` has done(), and next(), which gives each stage's TileIndex in turn.
   template <class Source>
-  QJ_DEVICE void start(Source& source) {
+  QJ_DEVICE void fetch_first(Source& source) {
+    if (!source.done()) fetch(cursor_.stage, source.next());
+  }
+  template <class Source>
+  QJ_DEVICE void fetch_rest(Source& source, Pace pace = {}) {
     RingCursor<kDepth> ahead = cursor_;
+    u32 due = clock_now() + pace.delay;
     QJ_NO_UNROLL
-    for (int i = 0; i < kDepth && !source.done(); ++i, ahead.advance()) fetch(ahead.stage, source.next());
+    for (int i = 1; i < kDepth && !source.done(); ++i, due += pace.interval) {
+      if (pace.hurry != nullptr) barrier_wait_until(*pace.hurry, due);
+      ahead.advance();
+      fetch(ahead.stage, source.next());
+    }
   }
 
   QJ_DEVICE void wait() const { barrier_wait(storage_.full[cursor_.stage], cursor_.lap); }

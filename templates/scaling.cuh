@@ -8,10 +8,10 @@ namespace qj::gpu {
 
 QJ_DEVICE float power_of_two(int exponent) { return float_of(static_cast<u32>(exponent + 127) << 23); }
 
-/// 2^floor(log2(magnitude)), within bounds that keep every factor below a normal f32.
+/// 2^floor(log2|value|), within bounds that keep every factor below a normal f32.
 template <int kLeast>
-QJ_DEVICE float binade_of(float magnitude) {
-  return float_of(bits_of(max_magnitude(magnitude, power_of_two(kLeast))) & 0x7f800000);
+QJ_DEVICE float binade_of(float value) {
+  return float_of(bits_of(max_magnitude(value, power_of_two(kLeast))) & 0x7f800000);
 }
 
 /// 2^kExponent / binade, with no division.
@@ -31,7 +31,13 @@ struct TokenScale {
   [[nodiscard]] QJ_DEVICE float gain() const { return divide_by_binade<kExponent>(factor); }
 };
 
-/// The gains of a thread's two rows, chosen from the peaks that their decoder reports, with kSlack binades to spare.
+/// The factor of a staged token, or of the nearest one. Without `factors`, the caller's own f16 went in unscaled.
+QJ_DEVICE float token_factor(const float* factors, int token, int tokens) {
+  return factors != nullptr ? factors[lesser(token, tokens - 1)] : power_of_two(TokenScale::kExponent);
+}
+
+/// The gains of a thread's two rows, chosen from the peaks (of either sign) that their decoder reports, with kSlack
+/// binades to spare.
 template <class Weights, int kSlack>
 class RowGain {
  public:
@@ -65,7 +71,9 @@ class RowGain {
   static constexpr int kTop = Weights::kPeakLimit - 1 - kSlack;
   static constexpr int kLeast = -96;  // the factor, which is up to 2^29 smaller, is then still a normal f32
 
-  QJ_DEVICE static bool overflows(float peak, float binade) { return peak >= binade * power_of_two(kSlack + 1); }
+  QJ_DEVICE static bool overflows(float peak, float binade) {
+    return magnitude(peak) >= binade * power_of_two(kSlack + 1);
+  }
 
   Float2 binade_;
 };

@@ -1,5 +1,5 @@
 // Stages activations for a matmul that reads f16: each token is scaled by its own power of two, and permuted to the
-// order in which the decoder yields weights. It also clears the counters of a matmul that splits k.
+// order in which the decoder yields weights.
 #pragma once
 
 #include "ring.cuh"
@@ -25,9 +25,6 @@ QJ_DEVICE void stage(const StageArguments& arguments) {
 
   allow_next_kernel();
   await_previous_kernel();
-  for (int i = block_index() * Plan::kThreads + thread_index(); i < arguments.counter_count;
-       i += block_count() * Plan::kThreads)
-    arguments.counters[i] = 0;
 
   for (int token = block_index(); token < x.tokens; token += block_count()) {
     Vector<In, 4> held[Plan::kHeld];
@@ -44,8 +41,8 @@ QJ_DEVICE void stage(const StageArguments& arguments) {
       load(round);
       QJ_UNROLL
       for (const auto& [at] : held)
-        peak = max_magnitude(peak, max_magnitude(max_magnitude(widen(at[0]), widen(at[1])),
-                                                 max_magnitude(widen(at[2]), widen(at[3]))));
+        peak = max_magnitude(
+            peak, max_magnitude(max_magnitude(widen(at[0]), widen(at[1])), max_magnitude(widen(at[2]), widen(at[3]))));
     }
     peak = max_over_lanes<kWarpSize>(peak);
     if (lane_index() == 0) warp_peaks[thread_index() / kWarpSize] = peak;

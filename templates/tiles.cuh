@@ -9,9 +9,14 @@
 
 namespace qj::gpu {
 
+/// It lies within the matrix. Of the tiles below it that are fetched with it, any past the end repeat the last.
 struct TileIndex {
   int row_tile;
   int k_tile;
+
+  [[nodiscard]] QJ_DEVICE u32 below(int steps, const WeightMatrix& matrix) const {
+    return steps == 0 ? row_tile : lesser(row_tile + steps, matrix.row_tiles - 1);
+  }
 };
 
 /// Tiles in fragment order, one after another along k. Each is one bulk copy.
@@ -21,6 +26,8 @@ class PackedTile {
   static constexpr int kBytes = kTileBytes;
   static constexpr int kArrivals = 1;
 
+  QJ_DEVICE static i64 row_tile_bytes(const WeightMatrix& matrix) { return i64{matrix.k_tiles} * kBytes; }
+
   /// A whole warp calls this, for kCount tiles that are neighbours in their rows.
   template <int kCount, bool kStreaming>
   QJ_DEVICE static void fetch(u8* to, const WeightMatrix& matrix, TileIndex first, int /*lane*/, Barrier& full) {
@@ -28,9 +35,8 @@ class PackedTile {
     barrier_arrive_expecting(full, kCount * kBytes);
     QJ_UNROLL
     for (int i = 0; i < kCount; ++i) {
-      const i64 row_tile = lesser(first.row_tile + i, matrix.row_tiles() - 1);
-      copy_bulk<kStreaming>(to + i * kBytes, matrix.bytes + (row_tile * matrix.k_tiles + first.k_tile) * kBytes, kBytes,
-                            full);
+      const u32 tile = first.below(i, matrix) * matrix.k_tiles + first.k_tile;
+      copy_bulk<kStreaming>(to + i * kBytes, matrix.bytes + u64{tile} * kBytes, kBytes, full);
     }
   }
 
@@ -56,28 +62,33 @@ class PackedTile {
 /// multiple of 16, so each row lands a little way into its line of shared memory.
 template <int kSpan, int kAlignment>
 class UnpackedTile {
-  static constexpr int kPieces = divide_up(kSpan + 16 - kAlignment, 16);
-  static constexpr int kPitch = (kPieces | 1) * 16;  // odd, so that the 8 rows read at once are in different banks
+  static constexpr int kPieces = unpacked_pieces(kSpan, kAlignment);
+  static constexpr int kPitch = unpacked_pitch(kSpan, kAlignment);
 
  public:
   static constexpr int kBytes = kTileRows * kPitch;
   static constexpr int kArrivals = kWarpSize;
 
+  QJ_DEVICE static i64 row_tile_bytes(const WeightMatrix& matrix) { return i64{matrix.row_bytes} * kTileRows; }
+
   /// Whatever lies past the end of a row or of the matrix arrives as zeros, and is not read.
   template <int kCount, bool /*kStreaming*/>
   QJ_DEVICE static void fetch(u8* to, const WeightMatrix& matrix, TileIndex first, int lane, Barrier& full) {
+    constexpr int kLanes = 8;  // to a row, which covers a cache line
+    constexpr int kRows = kWarpSize / kLanes;
     QJ_UNROLL
     for (int i = 0; i < kCount; ++i) {
-      const int first_row = lesser(first.row_tile + i, matrix.row_tiles() - 1) * kTileRows;
+      const int first_row = static_cast<int>(first.below(i, matrix)) * kTileRows;
       const u8* const rows = matrix.bytes + i64{first_row} * matrix.row_bytes;
       QJ_UNROLL
-      for (int round = 0; round < divide_up(kTileRows * kPieces, kWarpSize); ++round) {
-        const int row = (round * kWarpSize + lane) / kPieces;
-        const int piece = (round * kWarpSize + lane) % kPieces;
-        const int from = (start(matrix, row, first.k_tile) & ~15) + piece * 16;
-        const int end = lesser(row + 1, matrix.rows - first_row) * matrix.row_bytes;
-        if (row < kTileRows)
-          copy_16(to + i * kBytes + line(row) + piece * 16, rows + from, lesser(greater(end - from, 0), 16));
+      for (int row = lane / kLanes, left = kTileRows; left > 0; row += kRows, left -= kRows) {
+        const int from = (start(matrix, row, first.k_tile) & ~15) + lane % kLanes * 16;
+        const int bytes = lesser(row + 1, matrix.rows - first_row) * matrix.row_bytes - from;
+        QJ_UNROLL
+        for (int piece = 0; piece < kPieces; piece += kLanes)
+          if (piece + kLanes <= kPieces || piece + lane % kLanes < kPieces)
+            copy_16(to + i * kBytes + line(row) + (piece + lane % kLanes) * 16, rows + from + piece * 16,
+                    lesser(greater(bytes - piece * 16, 0), 16));
       }
     }
     barrier_arrive_after_copies(full);

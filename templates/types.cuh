@@ -69,10 +69,20 @@ QJ_EVERYWHERE T greater(T a, T b) {
   return a < b ? b : a;
 }
 
-QJ_EVERYWHERE int divide_up(int count, int size) { return (count + size - 1) / size; }
+/// Of numbers that are not negative.
+QJ_EVERYWHERE int divide_up(int count, int size) {
+  return static_cast<int>(static_cast<u32>(count + size - 1) / static_cast<u32>(size));
+}
+
+/// The 16-byte pieces that cover `span` bytes, which start on a multiple of `alignment`.
+QJ_EVERYWHERE int unpacked_pieces(int span, int alignment) { return divide_up(span + 16 - alignment, 16); }
+/// A line of shared memory for them. An odd length puts the 8 rows that are read at once in different banks.
+QJ_EVERYWHERE int unpacked_pitch(int span, int alignment) { return (unpacked_pieces(span, alignment) | 1) * 16; }
 
 /// The first k of the `pair`-th pair of weights that thread `t` of a quad holds, if it owns runs of `run` consecutive
 /// k. The MMA's own order is run = 2; any other needs the activations permuted to match.
-QJ_EVERYWHERE int k_of_pair(int pair, int t, int run) { return (pair / (run / 2) * 4 + t) * run + pair % (run / 2) * 2; }
+QJ_EVERYWHERE int k_of_pair(int pair, int t, int run) {
+  return (pair / (run / 2) * 4 + t) * run + pair % (run / 2) * 2;
+}
 
 }  // namespace qj::gpu

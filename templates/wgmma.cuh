@@ -8,13 +8,12 @@
 #include "codes.cuh"
 #include "ring.cuh"
 #include "scaling.cuh"
-#include "split.cuh"
 
 namespace qj::gpu {
 
-/// Plan: Out, kTokens, kNarrowTokens, kGroups (of four consumer warps), kSlabs (tiles of rows to a warp), kStages and
-/// kStageChunks (of activations), kDepth (of weights), kThreads, kConsumerRegisters (0 leaves every warp with what it
-/// has), kProducerRegisters and kSharedBytes.
+/// Plan: Out, kTokens, kNarrowTokens, kGroups (of four consumer warps), kSlabs (tiles of rows to a warp), kOverlap,
+/// kStages and kStageChunks (of activations), kDepth (of weights), kThreads, kConsumerRegisters (0 leaves every warp
+/// with what it has), kProducerRegisters and kSharedBytes.
 template <class Weights, class Plan>
 struct Wgmma {
   static constexpr int kWarps = Plan::kGroups * 4;
@@ -29,7 +28,7 @@ struct Wgmma {
     alignas(1024) u8 activations[Plan::kStages][Plan::kStageChunks][kChunkBytes];
     typename Ring::Storage rings[kWarps];
     Barrier full[Plan::kStages];
-    Barrier free[Plan::kStages];
+    Barrier free[Plan::kStages + 1];  // the spare one is released before the first stage, to save a test
     Codebook<Weights> codebook;
   };
 
@@ -46,23 +45,23 @@ struct Wgmma {
   /// A warp's weight tiles, through all of its block's segments.
   class WeightSource {
    public:
-    QJ_DEVICE WeightSource(const Schedule& schedule, int warp) : schedule_(schedule), warp_(warp) {
-      enter(first_segment(schedule));
+    QJ_DEVICE WeightSource(const MatmulArguments& arguments, int warp) : arguments_(arguments), warp_(warp) {
+      enter(first_segment(arguments.schedule));
     }
     [[nodiscard]] QJ_DEVICE bool done() const { return rest_.empty(); }
     QJ_DEVICE TileIndex next() {
       const TileIndex index{row_tile_, rest_.k++};
-      if (rest_.empty()) enter(segment_after(schedule_, rest_));
+      if (rest_.empty()) enter(segment_after(arguments_.schedule, rest_));
       return index;
     }
 
    private:
     QJ_DEVICE void enter(Segment segment) {
       rest_ = segment;
-      row_tile_ = first_row_tile(schedule_, segment, warp_);
+      row_tile_ = lesser(first_row_tile(arguments_.schedule, segment, warp_), arguments_.weights.row_tiles - 1);
     }
 
-    const Schedule& schedule_;
+    const MatmulArguments& arguments_;
     int warp_;
     Segment rest_{};
     int row_tile_ = 0;
@@ -96,23 +95,29 @@ struct Wgmma {
           warp_(warp),
           lane_(lane_index()),
           ring_(shared.rings[warp], arguments.weights, lane_),
-          source_(arguments.schedule, warp) {}
+          source_(arguments, warp),
+          first_chunk_(describe_tile(shared.activations)) {
+      pin(first_chunk_);  // an offset from an unknown is one instruction; rebuilding a known descriptor takes two
+    }
 
     QJ_DEVICE void run() {
       const Schedule& schedule = arguments_.schedule;
       if (!arguments_.constant_weights) await_previous_kernel();
-      ring_.start(source_);
+      ring_.fetch_first(source_);
+      ring_.fetch_rest(source_, Pace::in_turns(shared_.full[0], arguments_.pace, warp_, kWarps));
       for (Segment segment = first_segment(schedule); !segment.empty(); segment = segment_after(schedule, segment)) {
         const int first_token = schedule.place(segment.tile).token_tile * Plan::kTokens;
         const int first_row = first_row_tile(schedule, segment, warp_) * kTileRows;
         await_previous_kernel();
         load_token_factors(first_token);
-        if (Plan::kNarrowTokens < Plan::kTokens && segment.tile >= schedule.wide_tiles())
+        if (Plan::kNarrowTokens < Plan::kTokens && schedule.narrow(segment.tile))
           multiply<Plan::kNarrowTokens>(segment);
         else
           multiply<Plan::kTokens>(segment);
-        if (segment.k_end - segment.k == schedule.k_tiles || Split(arguments_, segment.tile, warp_, lane_).reduce(sums_))
+        if (segment.k_end - segment.k == schedule.k_tiles())
           write(first_token, first_row);
+        else
+          leave_partial_sums(segment, arguments_.x.tokens - first_token);
       }
     }
 
@@ -120,8 +125,7 @@ struct Wgmma {
     // Sum 4 * i + j of a slab belongs to token 8 * i + 2 * t + j % 2, and to the thread's even row if j < 2.
     static constexpr int kSlabSums = Plan::kTokens / 2;
     // A fragment's registers are in use until its MMA ends, so overlapping takes a loop that holds two sets of them.
-    static constexpr int kInFlight = kTileChunks * Plan::kSlabs > 1 ? 1 : 0;
-    using Split = SplitTile<kWarps, Plan::kSlabs * kSlabSums>;
+    static constexpr int kInFlight = kTileChunks * Plan::kSlabs > 1 ? Plan::kOverlap : 0;
     // With two binades to spare, a row seldom outgrows the gain that its first tile sets.
     using Gain = RowGain<Weights, 2>;
     using Decoder = typename Weights::Decoder;
@@ -129,11 +133,9 @@ struct Wgmma {
     /// Loads them a lane to a token, long before the epilogue needs them.
     QJ_DEVICE void load_token_factors(int first_token) {
       QJ_UNROLL
-      for (int i = 0; i < divide_up(Plan::kTokens, kWarpSize); ++i) {
-        const int token = lesser(first_token + i * kWarpSize + lane_, arguments_.x.tokens - 1);
-        token_factors_[i] = arguments_.token_factors != nullptr ? arguments_.token_factors[token]
-                                                                : power_of_two(TokenScale::kExponent);
-      }
+      for (int i = 0; i < divide_up(Plan::kTokens, kWarpSize); ++i)
+        token_factors_[i] =
+            token_factor(arguments_.token_factors, first_token + i * kWarpSize + lane_, arguments_.x.tokens);
     }
 
     /// Leaves in sums_ the segment's products with the first kWidth staged tokens.
@@ -142,7 +144,6 @@ struct Wgmma {
       Gain gains[Plan::kSlabs];
       QJ_UNROLL
       for (float& sum : sums_) sum = 0;
-      int last_stage = -1;
 
       QJ_NO_UNROLL
       for (int k_tile = segment.k; k_tile < segment.k_end; ++k_tile) {
@@ -164,12 +165,12 @@ struct Wgmma {
             Fragment weights[kChunkSteps];
             decoders[slab].decode(chunk, weights);
             if (kInStage == 0 && slab == 0) barrier_wait(shared_.full[cursor_.stage], cursor_.lap);
-            start_chunk<kWidth>(slab, weights, shared_.activations[cursor_.stage][kInStage]);
+            start_chunk<kWidth>(slab, weights, cursor_.stage * Plan::kStageChunks + kInStage);
             wgmma_wait<kInFlight>();
-            if (kInStage == 0 && slab == 0) release(last_stage);
+            if (kInStage == 0 && slab == 0) release_last_stage();
           }
           if (kInStage == Plan::kStageChunks - 1) {
-            last_stage = cursor_.stage;
+            last_stage_ = cursor_.stage;
             cursor_.advance();
           }
         });
@@ -177,22 +178,21 @@ struct Wgmma {
       }
 
       drain();
-      release(last_stage);
       QJ_UNROLL
       for (int slab = 0; slab < Plan::kSlabs; ++slab) scale_rows(slab, gains[slab].factor());
     }
 
     [[nodiscard]] QJ_DEVICE Decoder decoder(int slab, int k_tile) const {
       static_assert(Plan::kSlabs <= 2);
-      return Decoder(ring_.tile(slab, k_tile), shared_.codebook.words);
+      return Decoder(ring_.tile(slab, k_tile), shared_.codebook.words());
     }
 
     template <int kWidth>
-    QJ_DEVICE void start_chunk(int slab, Fragment (&weights)[kChunkSteps], const u8* activations) {
+    QJ_DEVICE void start_chunk(int slab, Fragment (&weights)[kChunkSteps], u32 chunk) {
       QJ_UNROLL
       for (int i = 0; i < kChunkSteps * 4; ++i) pin(weights[i / 4][i % 4]);
       auto& sums = reinterpret_cast<float(&)[kWidth / 2]>(sums_[slab * kSlabSums]);
-      const u64 tile = describe_tile(activations);
+      const u64 tile = first_chunk_ + chunk * (kChunkBytes / 16);
       wgmma_fence();
       QJ_UNROLL
       for (int step = 0; step < kChunkSteps; ++step)
@@ -200,8 +200,8 @@ struct Wgmma {
       wgmma_commit();
     }
 
-    QJ_DEVICE void release(int stage) {
-      if (lane_ == 0 && stage >= 0) barrier_arrive(shared_.free[stage]);
+    QJ_DEVICE void release_last_stage() {
+      if (lane_ == 0) barrier_arrive(shared_.free[last_stage_]);
     }
 
     QJ_DEVICE void drain() {
@@ -215,6 +215,20 @@ struct Wgmma {
       for (int i = 0; i < kSlabSums; ++i) sums_[slab * kSlabSums + i] *= i % 4 < 2 ? factor.x : factor.y;
     }
 
+    QJ_DEVICE void leave_partial_sums(Segment segment, int tokens) {
+      Vector<float, 4>* const mine =
+          arguments_.partial.slot(block_index(), segment.k == 0) + warp_ * Plan::kSlabs * kWarpSize + lane_;
+      QJ_UNROLL
+      for (int i = 0; i < Plan::kTokens / 8; ++i) {
+        if (i * 8 >= tokens) break;
+        QJ_UNROLL
+        for (int slab = 0; slab < Plan::kSlabs; ++slab) {
+          const float* const sums = sums_ + slab * kSlabSums + 4 * i;
+          mine[(i * kWarps * Plan::kSlabs + slab) * kWarpSize] = {{sums[0], sums[1], sums[2], sums[3]}};
+        }
+      }
+    }
+
     QJ_DEVICE void write(int first_token, int first_row) {
       constexpr int kBatch = Plan::kTokens % 32 == 0 ? 8 : 2;  // of the thread's tokens
       const auto offset = [](int i) { return i / 2 * 8 + i % 2; };
@@ -222,8 +236,8 @@ struct Wgmma {
       pin(lane);  // or all that follows from it is worked out before the main loop, and held in registers
       const int own = static_cast<int>(lane % 4 * 2);
       const auto writer = [&](int slab) {
-        return PairWriter<typename Plan::Out>(arguments_.y, first_row + slab * kTileRows + static_cast<int>(lane / 4 * 2),
-                                              arguments_.weights.rows);
+        return PairWriter<typename Plan::Out>(
+            arguments_.y, first_row + slab * kTileRows + static_cast<int>(lane / 4 * 2), arguments_.weights.rows);
       };
       const PairWriter<typename Plan::Out> writers[2] = {writer(0), writer(Plan::kSlabs - 1)};
       QJ_UNROLL
@@ -237,7 +251,8 @@ struct Wgmma {
           const float* const sums = sums_ + slab * kSlabSums + token / 2;
           Float2 pairs[kBatch];
           QJ_UNROLL
-          for (int i = 0; i < kBatch; ++i) pairs[i] = Float2{sums[i / 2 * 4 + i % 2], sums[i / 2 * 4 + i % 2 + 2]} * factors[i];
+          for (int i = 0; i < kBatch; ++i)
+            pairs[i] = Float2{sums[i / 2 * 4 + i % 2], sums[i / 2 * 4 + i % 2 + 2]} * factors[i];
           writers[slab].write(pairs, first_token + token + own, offset, arguments_.x.tokens);
         }
       }
@@ -249,7 +264,9 @@ struct Wgmma {
     int lane_;
     Ring ring_;
     WeightSource source_;
+    u64 first_chunk_;  // the descriptor of the ring of activations
     RingCursor<Plan::kStages> cursor_;
+    int last_stage_ = Plan::kStages;
     float token_factors_[divide_up(Plan::kTokens, kWarpSize)];
     float sums_[Plan::kSlabs * kSlabSums];
   };

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "codegen/cuda/decoder/decoder.hpp"
 #include "codegen/cuda/plan.hpp"
 #include "codegen/cuda/source.hpp"
 
@@ -17,20 +18,21 @@ struct Parameters {
   int depth;  // of each warp's ring
 };
 
-/// Exactly two blocks fit a multiprocessor: one of this kernel, and one of the next.
-int block_shared_bytes(const Architecture& architecture) { return architecture.shared_bytes / 2 - kReservedSharedBytes; }
+/// The sums of a panel take this much of shared memory at most.
+constexpr int kSumsBytes = 40 << 10;
 
 class DecodePlan final : public Plan {
  public:
-  DecodePlan(const Workload& workload, Parameters parameters) : workload_(workload), p_(parameters) {}
+  DecodePlan(const Workload& workload, std::shared_ptr<const Decoder> decoder, Parameters parameters)
+      : workload_(workload), decoder_(std::move(decoder)), p_(parameters) {}
 
   [[nodiscard]] std::string text() const override {
     return fmt::format("decode tokens={} warps={} panel={} depth={}", p_.tokens, p_.warps, p_.panel, p_.depth);
   }
 
   [[nodiscard]] std::string kernel_name() const override {
-    return fmt::format("decode_{}_k{}_t{}w{}p{}d{}", workload_.decoder.name, workload_.problem.k, p_.tokens, p_.warps,
-                       p_.panel, p_.depth);
+    return fmt::format("decode_{}_k{}_t{}w{}p{}d{}", decoder_->name, workload_.problem.k, p_.tokens, p_.warps, p_.panel,
+                       p_.depth);
   }
 
   [[nodiscard]] Program program() const override {
@@ -38,7 +40,7 @@ class DecodePlan final : public Plan {
     const int threads = p_.warps * gpu::kWarpSize;
     return assemble({.name = kernel_name(),
                      .header = "decode.cuh",
-                     .definitions = workload_.decoder.source,
+                     .definitions = decoder_->source,
                      .plan = element_alias("In", problem.input) + element_alias("Out", problem.output) +
                              constants({{"kK", static_cast<int>(problem.k)},
                                         {"kTokens", p_.tokens},
@@ -48,8 +50,8 @@ class DecodePlan final : public Plan {
                      .function = "decode<Weights, Plan>",
                      .arguments = "MatmulArguments",
                      .threads = threads,
-                     .registers = kRegistersPerProcessor / 2 / threads / 8 * 8,
-                     .shared_bytes = block_shared_bytes(workload_.architecture)});
+                     .registers = kRegistersPerProcessor / threads / 8 * 8,
+                     .shared_bytes = workload_.architecture.shared_bytes - kReservedSharedBytes});
   }
 
   [[nodiscard]] Needs needs() const override { return {}; }
@@ -59,45 +61,56 @@ class DecodePlan final : public Plan {
     const std::int64_t token_tiles = ceil_div(tokens, p_.tokens);
     const std::int64_t jobs = round_up(ceil_div(workload_.row_tiles(), p_.panel) * token_tiles, processors);
     const int panels = static_cast<int>(std::min<std::int64_t>(jobs / token_tiles, workload_.row_tiles()));
-    gpu::Schedule schedule{};
-    schedule.panels = panels;
-    schedule.token_tiles = static_cast<int>(token_tiles);
-    return {static_cast<int>(std::min<std::int64_t>(panels * token_tiles, max_blocks)), schedule};
+    const int tiles = static_cast<int>(panels * token_tiles);
+    return {.blocks = std::min(tiles, max_blocks),
+            .panels = {.tiles = tiles,
+                       .token_tiles = gpu::Divisor(static_cast<int>(token_tiles)),
+                       .height = workload_.row_tiles() / panels,
+                       .taller = workload_.row_tiles() % panels}};
   }
 
   [[nodiscard]] double cost(int tokens, int processors) const override {
-    const gpu::Schedule schedule = launch(tokens, processors, 1).schedule;
-    const double waves = std::ceil(static_cast<double>(schedule.panels) * schedule.token_tiles / processors);
-    const int rows = ceil_div(workload_.row_tiles(), schedule.panels);
+    // Fitted to an H100.
+    constexpr double kStartAndFinish = 3700;
+    constexpr double kPerInstruction = 7;   // four warps take turns, and seldom keep a quarter more than half busy
+    constexpr double kPerTokenTile = 1000;  // waiting for one k tile of one token, and converting it
+
+    const gpu::EvenPanels panels = launch(tokens, processors, 1).panels;
+    const int waves = ceil_div(panels.tiles, processors);
+    const int rows = panels.row_tiles(0);
     const int tiles = ceil_div(rows * workload_.k_tiles(), p_.warps);
-    const int steps = workload_.decoder.tile.k() / gpu::kStepK;
-    const double conversions = static_cast<double>(tiles - 1) / rows + 1;
-    const double instructions = tiles * (workload_.decoder.instructions + steps + 90.0) + conversions * (40 + 2.0 * steps * p_.tokens);
-    const double compute = 3000 + waves * (instructions * (p_.warps / 4.0 + 1.5) + 500);
-    return std::pow(std::pow(compute, 4) + std::pow(workload_.memory_clocks(processors), 4), 0.25);
+    const double token_tiles = (static_cast<double>(tiles - 1) / rows + 1) * p_.tokens;
+    const double work = tiles * decoder_->instructions * kPerInstruction + token_tiles * kPerTokenTile;
+    // L2 serves the activations, and the weights if several blocks want them.
+    const double l2_bytes =
+        p_.warps * token_tiles * workload_.tile.k() * bytes_of(workload_.problem.input) +
+        (panels.token_tiles.value() > 1 ? 1.0 * rows * workload_.k_tiles() * decoder_->tile_bytes : 0);
+    const double feed = overlapped(workload_.weight_clocks(processors),
+                                   waves * l2_bytes / workload_.architecture.l2_bytes_per_clock, 4);
+    return overlapped(waves * work, kStartAndFinish + feed, 6);
   }
 
  private:
   const Workload& workload_;
+  std::shared_ptr<const Decoder> decoder_;
   Parameters p_;
 };
 
 Plans candidates(const Workload& workload) {
-  constexpr int kTallestPanel = 10;
-  constexpr int kDeepest = 8;
-  const int even_share = ceil_div(workload.row_tiles(), workload.architecture.typical.processors);
+  constexpr int kWarps = 16;  // the most that leaves each thread the 128 registers that decoding takes
+  // Enough to keep memory busy while a warp works on a tile. More makes every other access wait longer.
+  constexpr double kRingsBytes = 112 << 10;
   Plans plans;
   for (const int tokens : {1, 2, 4}) {
-    if (workload.decoder.tile.k() * tokens < 2 * gpu::kChunkK) continue;  // a section is at least two steps
-    for (const int warps : {8, 12, 16}) {
-      if (tokens == 4 && warps > 8) continue;
-      // Beyond its own tokens, a kernel has several blocks to a panel, and so taller panels.
-      const int panel = std::min(even_share * (tokens == 4 && even_share <= 2 ? 4 : 1), kTallestPanel);
-      const int sums_bytes = panel * gpu::kTileRows * tokens * 4;
-      const int warp_bytes = (block_shared_bytes(workload.architecture) - workload.decoder.codebook_bytes - 32) / warps;
-      const int depth = std::min((warp_bytes - sums_bytes - 16) / (workload.decoder.tile_bytes + 8), kDeepest);
-      if (depth >= 2) plans.push_back(std::make_unique<DecodePlan>(workload, Parameters{tokens, warps, panel, depth}));
-    }
+    const int sections = 8 / tokens;
+    if (workload.tile.k() / sections < std::max(gpu::kStepK, 4 * workload.tile.run())) continue;
+    const auto decoder = std::make_shared<const Decoder>(factored_decoder(workload.problem, sections));
+    const Parameters parameters{
+        .tokens = tokens,
+        .warps = kWarps,
+        .panel = kSumsBytes / (kWarps * gpu::kTileRows * tokens * static_cast<int>(sizeof(float))),
+        .depth = std::max(static_cast<int>(std::lround(kRingsBytes / (kWarps * decoder->tile_bytes))), 2)};
+    plans.push_back(std::make_unique<DecodePlan>(workload, decoder, parameters));
   }
   return plans;
 }

@@ -22,16 +22,17 @@ Halves code_bits(const Tile& tile, int pair) {
     }
     return all;
   };
-  return std::visit(ByKind{[&](const Int& code) { return both_rows(code.field); },
-                           [&](const Float& code) { return both_rows(code.field); },
-                           [&](const Table& code) { return pair % 4 < 2 ? tile.selectors(code.field, pair) : Halves{}; },
-                           [&](const Grid& code) {
-                             Halves all;
-                             for (const std::string& field : {code.signs, code.field})
-                               if (is_new(field)) all = all.then(tile.across_rows(field, pair));
-                             return all;
-                           }},
-                    tile.format().code);
+  return std::visit(
+      ByKind{[&](const Int& code) { return both_rows(code.field); },
+             [&](const Float& code) { return both_rows(code.field); },
+             [&](const Table& code) { return pair % 4 < 2 ? tile.selectors(code.field, pair, false) : Halves{}; },
+             [&](const Grid& code) {
+               Halves all;
+               for (const std::string& field : {code.signs, code.field})
+                 if (is_new(field)) all = all.then(tile.across_rows(field, pair));
+               return all;
+             }},
+      tile.format().code);
 }
 
 Halves factor_bits(const Tile& tile) {
@@ -69,7 +70,8 @@ Packing::Packing(const Tile& tile) {
 void Packing::lay_out(const Halves& stream, bool shared) {
   const int words = stream.width() / 16;
   for (int first = 0; first < words;) {
-    const WordGroup group{shared, static_cast<int>(std::bit_floor(std::min<unsigned>(words - first, 4))), bytes_};
+    const int count = static_cast<int>(std::bit_floor(std::min<unsigned>(words - first, 4)));
+    const WordGroup group = groups_.emplace_back(WordGroup{shared, count, static_cast<double>(first) / words, bytes_});
     for (int i = 0; i < group.words * 16; ++i) {
       places_[stream.low[first * 16 + i]] = {group, i / 16, i % 16};
       places_[stream.high[first * 16 + i]] = {group, i / 16, i % 16 + 16};

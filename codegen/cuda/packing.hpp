@@ -17,7 +17,8 @@ namespace qj::cuda {
 struct WordGroup {
   bool shared;
   int words;
-  int offset;  // in the tile, of the first thread's or quad's group
+  double start;  // the share of its stream that comes before it
+  int offset;    // in the tile, of the first thread's or quad's group
 };
 
 struct PackedBit {
@@ -32,11 +33,13 @@ class Packing {
 
   [[nodiscard]] const PackedBit& find(const TileBit& bit) const { return places_.at(bit); }
   [[nodiscard]] const std::map<TileBit, PackedBit>& places() const { return places_; }
+  [[nodiscard]] const std::vector<WordGroup>& groups() const { return groups_; }
 
  private:
   void lay_out(const Halves& stream, bool shared);
 
   std::map<TileBit, PackedBit> places_;
+  std::vector<WordGroup> groups_;
   int bytes_ = 0;
 };
 

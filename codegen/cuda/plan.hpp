@@ -1,6 +1,7 @@
 // What a family of matmul kernels gives the planner. A new family is one template, and one file that implements this.
 #pragma once
 
+#include <cmath>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -8,9 +9,9 @@
 #include <string_view>
 #include <vector>
 
-#include "codegen/cuda/decoder.hpp"
 #include "codegen/cuda/program.hpp"
 #include "codegen/cuda/target.hpp"
+#include "codegen/cuda/tile.hpp"
 #include "codegen/problem.hpp"
 #include "templates/schedule.cuh"
 
@@ -20,27 +21,42 @@ namespace qj::cuda {
 struct Workload {
   Problem problem;
   const Architecture& architecture;
-  Decoder decoder;
+  Tile tile;
 
   [[nodiscard]] int row_tiles() const { return static_cast<int>(ceil_div(problem.n, gpu::kTileRows)); }
-  [[nodiscard]] int k_tiles() const { return static_cast<int>(ceil_div(problem.k, decoder.tile.k())); }
-  /// The clocks in which these multiprocessors' share of the memory system delivers all the weights.
-  [[nodiscard]] double memory_clocks(int processors) const {
-    return static_cast<double>(problem.n * problem.row_bytes()) / (architecture.memory_bytes_per_clock * processors);
+  [[nodiscard]] int k_tiles() const { return static_cast<int>(ceil_div(problem.k, tile.k())); }
+  /// The clocks in which memory delivers `bytes` to all the multiprocessors.
+  [[nodiscard]] double memory_clocks(double bytes, int processors) const {
+    return bytes / (architecture.memory_bytes_per_clock * processors);
+  }
+  [[nodiscard]] double weight_clocks(int processors) const {
+    constexpr double kUnpackedCost = 1.3;  // short pieces of many rows waste part of every burst
+    return memory_clocks(static_cast<double>(problem.n * problem.row_bytes()), processors) *
+           (problem.packed ? 1 : kUnpackedCost);
   }
 };
 
+/// The time of two things that go on at once. The higher the `sharpness`, the better the shorter hides.
+inline double overlapped(double a, double b, double sharpness) {
+  return std::pow(std::pow(a, sharpness) + std::pow(b, sharpness), 1 / sharpness);
+}
+
 struct Launch {
   int blocks;
-  gpu::Schedule schedule;
+  int pace = 0;  // see gpu::Pace
+  gpu::EvenPanels panels{};
+  gpu::Schedule schedule{};
 };
 
 /// What a plan's kernel needs around it.
 struct Needs {
-  int staged_tokens = 0;  // it reads f16 activations in boxes of this many tokens; with 0, it reads x as it is
-  // For each block, in a launch that splits k:
-  int counters = 0;
-  std::size_t partial_bytes = 0;
+  int staged_tokens = 0;    // it reads f16 activations in tiles of this many tokens; with 0, it reads x as it is
+  int split_row_tiles = 0;  // it may leave partial sums, of tiles that have this many tiles of rows
+
+  /// For each block.
+  [[nodiscard]] std::size_t partial_bytes() const {
+    return 2 * sizeof(float) * split_row_tiles * gpu::kTileRows * staged_tokens;
+  }
 };
 
 /// A family's kernel with its parameters fixed, and a way to share work among its blocks. It serves any token count.

@@ -28,15 +28,16 @@ int cheapest(const Items& items, Cost cost) {
 }  // namespace
 
 Planner::Planner(const Problem& problem, const Architecture& architecture, std::string_view wanted)
-    : workload_(new Workload{problem, architecture, write_decoder(problem, Decoding::scaled)}) {
+    : workload_(new Workload{problem, architecture, Tile(*problem.format, problem.k)}) {
   for (const Family* family : {&kDecodeFamily, &kWgmmaFamily})
-    if (family->supports(architecture)) std::ranges::move(family->candidates(*workload_), std::back_inserter(candidates_));
+    if (family->supports(architecture))
+      std::ranges::move(family->candidates(*workload_), std::back_inserter(candidates_));
 
   if (const auto required = words(std::string(wanted)); !required.empty()) {
     const std::string example = candidates_.front()->text();
     std::erase_if(candidates_, [&](const auto& plan) { return !std::ranges::includes(words(plan->text()), required); });
     if (candidates_.empty())
-      throw std::invalid_argument(fmt::format("no plan for {} on {} matches \"{}\"; a plan looks like \"{}\"",
+      throw std::invalid_argument(fmt::format(R"(no plan for {} on {} matches "{}"; a plan looks like "{}")",
                                               describe(problem), architecture.name, wanted, example));
   }
   choose_kernels();
@@ -64,7 +65,8 @@ void Planner::choose_kernels() {
   for (const int tokens : kTokenCounts) {
     const auto cost = [&](const auto& plan) { return plan->cost(tokens, processors); };
     const Plan* const best = candidates_[cheapest(candidates_, cost)].get();
-    if (!options_.empty() && cost(options_[best_option(tokens, processors)].plan) <= kWorthwhileGain * cost(best)) continue;
+    if (!options_.empty() && cost(options_[best_option(tokens, processors)].plan) <= kWorthwhileGain * cost(best))
+      continue;
     const std::string name = best->kernel_name();
     for (const auto& plan : candidates_)
       if (plan->kernel_name() == name) options_.push_back({plan.get(), static_cast<int>(kernels_.size())});

@@ -5,23 +5,26 @@
 #include <algorithm>
 #include <vector>
 
-#include "codegen/cuda/decoder.hpp"
+#include "codegen/cuda/decoder/decoder.hpp"
 #include "codegen/cuda/packing.hpp"
 #include "codegen/cuda/source.hpp"
 #include "templates/types.cuh"
 
 namespace qj::cuda {
 
-Program stage_program(const Problem& problem) {
-  // A token is held in registers between finding its peak and scaling it. The block is kept small all the same, to fit
-  // on a multiprocessor beside the matmul before it and the one after.
+StagingBlock::StagingBlock(const Problem& problem) {
   constexpr int kUsualHeld = 8;
   constexpr int kMostHeld = 20;
   constexpr int kMostThreads = 256;
+  const int vectors = ceil_div(static_cast<int>(problem.k), 4);
+  threads = std::min(round_up(ceil_div(vectors, kUsualHeld), gpu::kWarpSize), kMostThreads);
+  held = std::min(ceil_div(vectors, threads), kMostHeld);
+  registers = std::max(round_up(held * 4 + 16, 8), 56);
+}
+
+Program stage_program(const Problem& problem) {
+  const auto [threads, held, registers] = StagingBlock(problem);
   const int k = static_cast<int>(problem.k);
-  const int vectors = ceil_div(k, 4);
-  const int threads = std::min(round_up(ceil_div(vectors, kUsualHeld), gpu::kWarpSize), kMostThreads);
-  const int held = std::min(ceil_div(vectors, threads), kMostHeld);
   const int run = Tile(*problem.format, k).run();
   return assemble({.name = fmt::format("stage_{}_k{}", name_of(problem.input), k),
                    .header = "stage.cuh",
@@ -30,8 +33,20 @@ Program stage_program(const Problem& problem) {
                    .function = "stage<Plan>",
                    .arguments = "StageArguments",
                    .threads = threads,
-                   .registers = round_up(held * 4 + 24, 8),
+                   .registers = registers,
                    .shared_bytes = threads / gpu::kWarpSize * 4});
+}
+
+Program reduce_program(const Problem& problem) {
+  return assemble({.name = fmt::format("reduce_{}", name_of(problem.output)),
+                   .header = "reduce.cuh",
+                   .definitions = "",
+                   .plan = element_alias("Out", problem.output),
+                   .function = "reduce<Plan>",
+                   .arguments = "ReduceArguments",
+                   .threads = 256,
+                   .registers = 64,
+                   .shared_bytes = 0});
 }
 
 Program convert_program(const Problem& problem) {
@@ -64,23 +79,23 @@ Program convert_program(const Problem& problem) {
     sources[pack ? packed : unpacked] = pack ? unpacked : packed;
   });
 
-  return assemble(
-      {.name = fmt::format("{}_{}", name_of(problem.operation), problem.format->name),
-       .header = "convert.cuh",
-       .definitions = table("u16", "kOffsets", offsets) + table("u16", "kStrides", strides) + table("u16", "kSources", sources),
-       .plan = constants({{"kPack", pack ? 1 : 0}, {"kSpan", tile.span()}}) +
-               "  QJ_DEVICE static Permutation permutation() { return {kOffsets, kStrides, kSources}; }\n",
-       .function = "convert<Plan>",
-       .arguments = "ConvertArguments",
-       .threads = round_up(static_cast<int>(word_at.size()), gpu::kWarpSize),
-       .registers = 128,
-       .shared_bytes = gpu::kTileRows * tile.span()});
+  return assemble({.name = fmt::format("{}_{}", name_of(problem.operation), problem.format->name),
+                   .header = "convert.cuh",
+                   .definitions = table("u16", "kOffsets", offsets) + table("u16", "kStrides", strides) +
+                                  table("u16", "kSources", sources),
+                   .plan = constants({{"kPack", pack ? 1 : 0}, {"kSpan", tile.span()}}) +
+                           "  QJ_DEVICE static Permutation permutation() { return {kOffsets, kStrides, kSources}; }\n",
+                   .function = "convert<Plan>",
+                   .arguments = "ConvertArguments",
+                   .threads = round_up(static_cast<int>(word_at.size()), gpu::kWarpSize),
+                   .registers = 128,
+                   .shared_bytes = gpu::kTileRows * tile.span()});
 }
 
 Program dequantize_program(const Problem& problem) {
   constexpr int kWarps = 4;
   constexpr int kBarrierBytes = 16;
-  const Decoder decoder = write_decoder(problem, Decoding::exact);
+  const Decoder decoder = exact_decoder(problem);
   return assemble({.name = fmt::format("dequantize_{}_{}", decoder.name, name_of(problem.output)),
                    .header = "dequantize.cuh",
                    .definitions = decoder.source,

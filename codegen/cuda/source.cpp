@@ -15,7 +15,8 @@ std::string constants(std::initializer_list<std::pair<std::string_view, int>> va
 }
 
 std::string element_alias(std::string_view name, FloatType type) {
-  return fmt::format("  using {} = {};\n", name, std::array{"float", "Half", "BFloat"}.at(static_cast<std::size_t>(type)));
+  return fmt::format("  using {} = {};\n", name,
+                     std::array{"float", "Half", "BFloat"}.at(static_cast<std::size_t>(type)));
 }
 
 std::string table(std::string_view type, std::string_view name, std::span<const std::uint32_t> values) {

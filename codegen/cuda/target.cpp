@@ -14,6 +14,7 @@ std::span<const Architecture> architectures() {
                    .shared_bytes = 228 << 10,
                    .typical = {.processors = 132, .l2_bytes = 50 << 20},
                    .memory_bytes_per_clock = 13,
+                   .l2_bytes_per_clock = 28,
                    .tensor_products_per_clock = 2048},
   };
   return kAll;

@@ -24,6 +24,7 @@ struct Architecture {
   Capacity typical;  // the card for which the set of kernels is chosen
   // Rates per multiprocessor and clock, for the cost model.
   double memory_bytes_per_clock;
+  double l2_bytes_per_clock;
   double tensor_products_per_clock;
 };
 

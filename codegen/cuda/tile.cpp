@@ -12,7 +12,7 @@ namespace {
 /// Long tiles spread the cost of a copy and its barrier; short ones pad less, and let a ring hold more of them.
 int choose_tile_k(const Format& format, std::int64_t k) {
   constexpr int kLongest = 256;
-  constexpr int kMostBytes = 3584;
+  constexpr int kMostBytes = 4608;
   constexpr int kPaddingShare = 16;  // padding is read like weights, so it may add at most one part in this many
   int tile_k = kLongest;
   while (tile_k > std::max(gpu::kChunkK, format.block_weights) &&
@@ -68,11 +68,12 @@ Halves Tile::across_rows(const std::string& field, int pair) const {
   return {value(field, k, 0), value(field, k, 1)};
 }
 
-Halves Tile::selectors(const std::string& field, int pair) const {
+Halves Tile::selectors(const std::string& field, int pair, bool interleaved) const {
   const auto row = [&](int parity) {
     const Halves first = along_k(field, pair, parity);
     const Halves second = along_k(field, pair + 2, parity);
-    return joined({first.low, second.low, first.high, second.high});
+    return interleaved ? joined({first.low, second.low, first.high, second.high})
+                       : joined({first.low, first.high, second.low, second.high});
   };
   return {row(0), row(1)};
 }

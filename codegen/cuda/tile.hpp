@@ -52,8 +52,9 @@ class Tile {
   [[nodiscard]] Halves along_k(const std::string& field, int pair, int parity) const;
   /// Of any other field: the value that governs the pair in each row, side by side.
   [[nodiscard]] Halves across_rows(const std::string& field, int pair) const;
-  /// Of a table's indices: for each row, those of this pair and of the next step's, interleaved.
-  [[nodiscard]] Halves selectors(const std::string& field, int pair) const;
+  /// Of a table's indices: for each row, those of this pair and of the next step's. Packed tiles have one pair after
+  /// the other. GGUF bytes have them interleaved.
+  [[nodiscard]] Halves selectors(const std::string& field, int pair, bool interleaved) const;
 
  private:
   [[nodiscard]] std::vector<TileBit> value(const std::string& field, int k, int parity) const;

@@ -6,7 +6,8 @@
  * it is safe under CUDA graph capture. Every function may be called from any thread, and a kernel may be launched from
  * many threads at once if each launch has its own workspace. Handles may be destroyed in any order.
  *
- * A struct that the caller allocates begins with `size`: set it to sizeof the struct, and zero the fields not in use. */
+ * A struct that the caller allocates begins with `size`: set it to sizeof the struct, and zero the fields not in use.
+ */
 #ifndef QUANTJIT_QUANTJIT_H
 #define QUANTJIT_QUANTJIT_H
 
@@ -25,9 +26,9 @@ extern "C" {
 typedef enum qj_status {
   QJ_OK = 0,
   QJ_INVALID_ARGUMENT = 1,
-  QJ_UNSUPPORTED = 2,    /* a format or device that this build has no kernels for */
-  QJ_NO_DEVICE = 3,      /* no driver, or no such GPU */
-  QJ_NOT_CACHED = 4,     /* a kernel is not in the cache, and compiling is forbidden or there is no compiler */
+  QJ_UNSUPPORTED = 2, /* a format or device that this build has no kernels for */
+  QJ_NO_DEVICE = 3,   /* no driver, or no such GPU */
+  QJ_NOT_CACHED = 4,  /* a kernel is not in the cache, and compiling is forbidden or there is no compiler */
   QJ_COMPILE_FAILED = 5,
   QJ_OUT_OF_MEMORY = 6,
   QJ_DEVICE_ERROR = 7,
@@ -104,7 +105,7 @@ typedef struct qj_device_info {
   const char* model;  /* "NVIDIA H100 80GB HBM3" */
   const char* target; /* what its kernels are compiled for: "sm_90a", "cpu" */
   int32_t is_gpu;
-  int32_t processors; /* multiprocessors, or the pool's threads */
+  int32_t processors;   /* multiprocessors, or the pool's threads */
   uint64_t cache_bytes; /* the last-level cache */
   uint64_t memory_bytes;
 } qj_device_info;

@@ -18,7 +18,7 @@ class GpuKernel final : public Kernel {
   }
 
   [[nodiscard]] std::size_t packed_bytes() const override {
-    return tiles(weights(nullptr).row_tiles()) * gpu::kTileRows * tile_.span();
+    return tiles(weights(nullptr).row_tiles) * gpu::kTileRows * tile_.span();
   }
   [[nodiscard]] std::size_t workspace_bytes(std::int64_t max_tokens) const override {
     return matmul_ ? matmul_->workspace_bytes(max_tokens) : 0;
@@ -35,18 +35,17 @@ class GpuKernel final : public Kernel {
 
   void convert(const void* from, void* to, qj_stream stream) const override {
     const gpu::ConvertArguments arguments{.from = weights(from), .to = static_cast<gpu::u8*>(to)};
-    run(tiles(arguments.from.row_tiles()), &arguments, stream);
+    run(tiles(arguments.from.row_tiles), &arguments, stream);
   }
 
   void dequantize(const qj_dequantize_args& args, qj_stream stream) const override {
-    const gpu::DequantizeArguments arguments{
-        .weights = weights(args.weights),
-        .k = static_cast<int>(problem_.k),
-        .chosen_rows = args.rows,
-        .chosen_count = static_cast<int>(args.row_count),
-        .values = args.y,
-        .stride = args.y_stride};
-    const std::int64_t jobs = tiles(args.rows != nullptr ? args.row_count : arguments.weights.row_tiles());
+    const gpu::DequantizeArguments arguments{.weights = weights(args.weights),
+                                             .k = static_cast<int>(problem_.k),
+                                             .chosen_rows = args.rows,
+                                             .chosen_count = static_cast<int>(args.row_count),
+                                             .values = args.y,
+                                             .stride = args.y_stride};
+    const std::int64_t jobs = tiles(args.rows != nullptr ? args.row_count : arguments.weights.row_tiles);
     run(ceil_div(jobs, function_.threads / gpu::kWarpSize), &arguments, stream);
   }
 
@@ -55,6 +54,7 @@ class GpuKernel final : public Kernel {
     return {.bytes = static_cast<const gpu::u8*>(bytes),
             .rows = static_cast<int>(problem_.n),
             .row_bytes = static_cast<int>(problem_.row_bytes()),
+            .row_tiles = static_cast<int>(ceil_div(problem_.n, gpu::kTileRows)),
             .k_tiles = static_cast<int>(tiles(1))};
   }
 
@@ -85,7 +85,7 @@ Blueprint::Blueprint(const Request& request, const Architecture& architecture) :
   planner = std::make_unique<Planner>(problem, architecture, request.plan);
   for (const Plan* plan : planner->kernels()) programs.push_back(plan->program());
   if (std::ranges::any_of(planner->kernels(), [](const Plan* plan) { return plan->needs().staged_tokens > 0; }))
-    programs.push_back(stage_program(problem));
+    programs.insert(programs.end(), {stage_program(problem), reduce_program(problem)});
 }
 
 std::vector<std::unique_ptr<Kernel>> prepare(const Gpu& gpu, std::span<const Request> requests) {

@@ -18,7 +18,7 @@ struct Blueprint {
 
   Problem problem;
   std::unique_ptr<const Planner> planner;
-  /// For a matmul, those of the planner's kernels in order, then the staging kernel if any of them needs it.
+  /// For a matmul, those of the planner's kernels in order, then those that stage and reduce if any needs them.
   std::vector<Program> programs;
 };
 

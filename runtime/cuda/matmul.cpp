@@ -7,7 +7,8 @@
 namespace qj::cuda {
 namespace {
 
-/// Token counts share a plan in steps of 1 up to 8, of 8 up to 2048, and of 64 from there. Tiles are multiples of these.
+/// Token counts share a plan in steps of 1 up to 8, of 8 up to 2048, and of 64 from there. Tiles are multiples of
+/// these.
 constexpr std::int64_t bucket_of(std::int64_t tokens) {
   return tokens <= 8 ? tokens : tokens <= 2048 ? 7 + ceil_div(tokens, 8) : 231 + ceil_div(tokens, 64);
 }
@@ -20,18 +21,15 @@ constexpr std::size_t kLineBytes = 128;
 /// Staged tokens start on cache lines.
 std::int64_t staged_stride(const Problem& problem) { return round_up(problem.k, kLineBytes / sizeof(gpu::Half)); }
 
-/// Where each part of the workspace starts, counted from its first whole cache line. The counters come first.
+/// Where each part of the workspace starts, counted from its first whole cache line. Partial sums come last.
 struct WorkspaceLayout {
-  std::size_t partial_sums;
-  std::size_t token_factors;
+  std::size_t token_factors = 0;
   std::size_t staged;
-  std::size_t end;
+  std::size_t partial_sums;
 
-  WorkspaceLayout(const Problem& problem, const Needs& needs, std::size_t tokens, std::size_t blocks)
-      : partial_sums(round_up(blocks * needs.counters * sizeof(gpu::u32), kLineBytes)),
-        token_factors(partial_sums + blocks * needs.partial_bytes),
-        staged(token_factors + round_up(tokens * sizeof(float), kLineBytes)),
-        end(staged + tokens * staged_stride(problem) * sizeof(gpu::Half)) {}
+  WorkspaceLayout(const Problem& problem, std::size_t tokens)
+      : staged(round_up(tokens * sizeof(float), kLineBytes)),
+        partial_sums(staged + tokens * staged_stride(problem) * sizeof(gpu::Half)) {}
 };
 
 int max_blocks(const qj_matmul_args& args) {
@@ -44,21 +42,22 @@ Matmul::Matmul(const Gpu& gpu, std::unique_ptr<const Planner> planner, std::vect
     : gpu_(gpu),
       planner_(std::move(planner)),
       problem_(planner_->workload().problem),
-      processors_(gpu.capacity().processors),
-      stage_function_(functions.back()) {
+      processors_(gpu.capacity().processors) {
+  if (const std::size_t count = planner_->kernels().size(); functions.size() > count) {
+    stage_function_ = functions[count];
+    reduce_function_ = functions[count + 1];
+  }
   for (const auto& [plan, kernel] : planner_->options())
     routes_.push_back({plan, functions[kernel], plan->needs(), plan->text()});
 
-  buckets_.push_back({planner_->best_option(1, processors_), {}});  // no tokens
+  buckets_.push_back({planner_->best_option(1, processors_), false, 0});  // no tokens
   for (int tokens = 1; tokens <= kMostPlannedTokens; ++tokens) {
     if (bucket_of(tokens + 1) == bucket_of(tokens)) continue;
     const int route = planner_->best_option(tokens, processors_);
-    const Needs& now = routes_[route].needs;
-    const Needs before = buckets_.back().most;
-    buckets_.push_back({route,
-                        {.staged_tokens = std::max(before.staged_tokens, now.staged_tokens),
-                         .counters = std::max(before.counters, now.counters),
-                         .partial_bytes = std::max(before.partial_bytes, now.partial_bytes)}});
+    const Needs& needs = routes_[route].needs;
+    const Bucket before = buckets_.back();
+    buckets_.push_back(
+        {route, before.stages || needs.staged_tokens > 0, std::max(before.partial_bytes, needs.partial_bytes())});
   }
 }
 
@@ -69,53 +68,68 @@ const Matmul::Bucket& Matmul::bucket(std::int64_t tokens) const {
 const std::string& Matmul::plan(std::int64_t tokens) const { return routes_[bucket(tokens).route].text; }
 
 std::size_t Matmul::workspace_bytes(std::int64_t max_tokens) const {
-  const Needs& most = bucket(max_tokens).most;
-  return most.staged_tokens == 0 ? 0 : kLineBytes + WorkspaceLayout(problem_, most, max_tokens, processors_).end;
+  const Bucket& last = bucket(max_tokens);
+  if (!last.stages) return 0;
+  return kLineBytes + WorkspaceLayout(problem_, max_tokens).partial_sums + processors_ * last.partial_bytes;
 }
 
 void Matmul::run(const gpu::WeightMatrix& weights, const qj_matmul_args& args, CUstream stream) const {
   const Route& route = routes_[bucket(args.tokens).route];
   const int tokens = static_cast<int>(args.tokens);
-  const auto [blocks, schedule] = route.plan->launch(tokens, processors_, max_blocks(args));
+  const auto [blocks, pace, panels, schedule] = route.plan->launch(tokens, processors_, max_blocks(args));
   gpu::MatmulArguments arguments{
       .staged = {},
-      .token_factors = nullptr,
       .weights = weights,
+      .pace = pace,
+      .constant_weights = (args.flags & QJ_CONSTANT_WEIGHTS) != 0,
+      .panels = panels,
+      .schedule = schedule,
       .x = {.values = args.x, .stride = args.x_stride, .tokens = tokens},
       .y = {.values = args.y, .stride = args.y_stride, .bias = args.bias, .accumulate = args.beta != 0},
-      .schedule = schedule,
-      .partial = {},
-      .constant_weights = (args.flags & QJ_CONSTANT_WEIGHTS) != 0};
+      .token_factors = nullptr,
+      .partial = {}};
   const auto scope = gpu_.enter();
-  if (route.needs.staged_tokens > 0) stage(arguments, route.needs, args, blocks, stream);
+  if (route.needs.staged_tokens > 0) stage(arguments, route.needs, args, stream);
   launch(route.function, blocks, &arguments, stream, true);
+  if (schedule.split_tiles() > 0) reduce(arguments, max_blocks(args), stream);
 }
 
-void Matmul::stage(gpu::MatmulArguments& arguments, const Needs& needs, const qj_matmul_args& args, int blocks,
+void Matmul::stage(gpu::MatmulArguments& arguments, const Needs& needs, const qj_matmul_args& args,
                    CUstream stream) const {
-  const WorkspaceLayout layout(problem_, needs, args.tokens, blocks);
-  auto* const base = static_cast<std::byte*>(args.workspace) + -reinterpret_cast<std::uintptr_t>(args.workspace) % kLineBytes;
-  arguments.partial = {.slots = reinterpret_cast<gpu::Vector<float, 4>*>(base + layout.partial_sums),
-                       .counters = reinterpret_cast<gpu::u32*>(base)};
-  gpu::StageArguments staging{.x = arguments.x,
-                              .staged = reinterpret_cast<gpu::Half*>(base + layout.staged),
-                              .staged_stride = static_cast<int>(staged_stride(problem_)),
-                              .token_factors = reinterpret_cast<float*>(base + layout.token_factors),
-                              .counters = arguments.partial.counters,
-                              .counter_count = arguments.schedule.units() > 0 ? blocks * needs.counters : 0};
+  const WorkspaceLayout layout(problem_, args.tokens);
+  auto* const base =
+      static_cast<std::byte*>(args.workspace) + -reinterpret_cast<std::uintptr_t>(args.workspace) % kLineBytes;
+  if (needs.split_row_tiles > 0)
+    arguments.partial = {.slots = reinterpret_cast<gpu::Vector<float, 4>*>(base + layout.partial_sums),
+                         .row_tiles = gpu::Divisor(needs.split_row_tiles),
+                         .tokens = needs.staged_tokens};
 
   // The copy engine can take the caller's own f16 activations, if they are aligned and need no permuting.
-  const bool direct = problem_.input == FloatType::f16 && planner_->workload().decoder.tile.run() == 2 &&
-                      (reinterpret_cast<std::uintptr_t>(args.x) | args.x_stride * sizeof(gpu::Half)) % 16 == 0;
-  if (direct) {
-    staging.x.tokens = 0;
+  if (problem_.input == FloatType::f16 && planner_->workload().tile.run() == 2 &&
+      (reinterpret_cast<std::uintptr_t>(args.x) | args.x_stride * sizeof(gpu::Half)) % 16 == 0) {
     arguments.staged = encode_map(args.x, problem_.k, args.tokens, args.x_stride, needs.staged_tokens);
-  } else {
-    arguments.token_factors = staging.token_factors;
-    arguments.staged = encode_map(staging.staged, problem_.k, args.tokens, staging.staged_stride, needs.staged_tokens);
+    return;
   }
-  if (!direct || staging.counter_count > 0)
-    launch(stage_function_, std::clamp(staging.x.tokens, 1, max_blocks(args)), &staging, stream, true);
+  const gpu::StageArguments staging{.x = arguments.x,
+                                    .staged = reinterpret_cast<gpu::Half*>(base + layout.staged),
+                                    .staged_stride = static_cast<int>(staged_stride(problem_)),
+                                    .token_factors = reinterpret_cast<float*>(base + layout.token_factors)};
+  arguments.token_factors = staging.token_factors;
+  arguments.staged = encode_map(staging.staged, problem_.k, args.tokens, staging.staged_stride, needs.staged_tokens);
+  launch(stage_function_, std::min(staging.x.tokens, max_blocks(args)), &staging, stream, true);
+}
+
+void Matmul::reduce(const gpu::MatmulArguments& arguments, int max_blocks, CUstream stream) const {
+  const int jobs_per_tile = ceil_div(arguments.partial.slot_size(), gpu::kReducedPerThread * reduce_function_.threads);
+  const gpu::ReduceArguments reduction{.schedule = arguments.schedule,
+                                       .partial = arguments.partial,
+                                       .jobs_per_tile = gpu::Divisor(jobs_per_tile),
+                                       .token_factors = arguments.token_factors,
+                                       .y = arguments.y,
+                                       .rows = arguments.weights.rows,
+                                       .tokens = arguments.x.tokens};
+  launch(reduce_function_, std::min(arguments.schedule.split_tiles() * jobs_per_tile, max_blocks), &reduction, stream,
+         true);
 }
 
 }  // namespace qj::cuda

@@ -1,4 +1,4 @@
-// A prepared GPU matmul: a table from token counts to plans, and the one or two launches that each call makes.
+// A prepared GPU matmul: a table from token counts to plans, and the one to three launches that each call makes.
 #pragma once
 
 #include <quantjit/quantjit.h>
@@ -31,19 +31,22 @@ class Matmul {
   };
   struct Bucket {
     int route;
-    Needs most;  // over this bucket and all before it
+    // Over this bucket and all before it:
+    bool stages;
+    std::size_t partial_bytes;
   };
 
   [[nodiscard]] const Bucket& bucket(std::int64_t tokens) const;
   /// Gives the kernel its f16 activations, and its places in the workspace.
-  void stage(gpu::MatmulArguments& arguments, const Needs& needs, const qj_matmul_args& args, int blocks,
-             CUstream stream) const;
+  void stage(gpu::MatmulArguments& arguments, const Needs& needs, const qj_matmul_args& args, CUstream stream) const;
+  void reduce(const gpu::MatmulArguments& arguments, int max_blocks, CUstream stream) const;
 
   const Gpu& gpu_;
   std::unique_ptr<const Planner> planner_;
   const Problem& problem_;
   int processors_;
   Function stage_function_;
+  Function reduce_function_;
   std::vector<Route> routes_;
   std::vector<Bucket> buckets_;
 };

@@ -16,6 +16,7 @@ class GpuToolchain final : public Toolchain {
   [[nodiscard]] std::vector<Recipe> recipes(const Request& request) override {
     const Blueprint blueprint(request, architecture_);
     std::vector<Recipe> all;
+    all.reserve(blueprint.programs.size());
     for (const Program& program : blueprint.programs) all.push_back(compiler_.recipe(program));
     return all;
   }
@@ -24,7 +25,8 @@ class GpuToolchain final : public Toolchain {
     const Blueprint blueprint(request, architecture_);
     int kernel = 0;
     if (const Planner* const planner = blueprint.planner.get())
-      kernel = planner->options()[planner->best_option(static_cast<int>(tokens), architecture_.typical.processors)].kernel;
+      kernel =
+          planner->options()[planner->best_option(static_cast<int>(tokens), architecture_.typical.processors)].kernel;
     const Program& program = blueprint.programs[kernel];
     switch (form) {
       case QJ_SOURCE: return program.source;

@@ -39,8 +39,12 @@ inline void allow_next_kernel() {}
 
 inline u32 bits_of(float value) { return __builtin_bit_cast(u32, value); }
 inline float float_of(u32 bits) { return __builtin_bit_cast(float, bits); }
+inline float magnitude(float value) { return __builtin_fabsf(value); }
 inline u32 select_bits(u32 mask, u32 chosen, u32 others) { return (chosen & mask) | (others & ~mask); }
 inline u32 mask_and_flip(u32 value, u32 mask, u32 flip) { return (value & mask) ^ flip; }
+
+inline Half2 negate(Half2 pair) { return pair ^ 0x80008000; }
+inline Half2 subtract(Half2 a, Half2 b) { return multiply_add(negate(b), 0x3c003c00, a); }
 
 template <int kHalf>
 Half2 broadcast(Half2 pair) {
@@ -62,9 +66,18 @@ u32 load_if(bool wanted, const T* from) {
 
 inline Vector<float, 4> load_once(const Vector<float, 4>* from) { return *from; }
 
+/// Every deadline has already passed.
+inline u32 clock_now() { return 0; }
+inline void barrier_wait_until(Barrier&, u32) {}
+
 template <bool kStreaming>
 void copy_bulk(void* to, const void* from, int bytes, Barrier& barrier) {
   emulation::copy_bulk(to, from, bytes, barrier);
+}
+/// Touches both ends, so that a prefetch past a buffer faults.
+inline void prefetch_bulk(const void* from, int bytes) {
+  const auto* const words = static_cast<const volatile u32*>(from);
+  static_cast<void>(words[0] + words[bytes / 4 - 1]);
 }
 inline void prefetch_map(const TensorMap&) {}
 
@@ -84,6 +97,7 @@ void wgmma_wait() {
 }
 
 inline void pin(u32&) {}
+inline void pin(u64&) {}
 inline void pin(float&) {}
 
 }  // namespace qj::gpu

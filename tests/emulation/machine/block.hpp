@@ -38,7 +38,6 @@ struct Thread {
   void* operands = nullptr;  // of the instruction at which it meets other threads
 
   int registers = 0;
-  int polls = 0;
   SharedMemory::SmallCopies small_copies;
   std::vector<Wgmma> wgmmas;  // those not yet awaited
   int wgmmas_started = 0;

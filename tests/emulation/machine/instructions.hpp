@@ -24,9 +24,6 @@ Float2 from_half2(Half2 pair);
 Half2 to_half2(Float2 pair);
 u32 to_bfloat2(Float2 pair);
 
-u32 fetch_add(u32* counter, u32 amount);
-u32 load_acquire(const u32* counter);
-
 void barrier_init(Barrier& barrier, int arrivals);
 void publish_barriers();
 void barrier_arrive(Barrier& barrier);

@@ -24,16 +24,6 @@ namespace qj::gpu {
 
 using namespace emulation;
 
-namespace {
-
-constexpr int kMostPolls = 1 << 20;
-
-void check_counter(const u32* counter) {
-  if (reinterpret_cast<std::uintptr_t>(counter) % sizeof(u32) != 0) fail("a misaligned counter");
-}
-
-}  // namespace
-
 void sync_warp() { Block::current().meet_warp("sync_warp", nullptr, nullptr); }
 void sync_block() { Block::current().meet_block(); }
 
@@ -65,17 +55,6 @@ bool any_lane(bool vote) {
 void await_previous_kernel() {
   Block& block = Block::current();
   block.wait("await_previous_kernel", [&] { return block.previous_kernels_done(); });
-}
-
-u32 fetch_add(u32* counter, u32 amount) {
-  check_counter(counter);
-  return std::exchange(*counter, *counter + amount);
-}
-
-u32 load_acquire(const u32* counter) {
-  check_counter(counter);
-  if (++Block::current().thread().polls > kMostPolls) fail("it spins on a counter, but no other block need be running");
-  return *counter;
 }
 
 }  // namespace qj::gpu

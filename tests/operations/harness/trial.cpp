@@ -15,9 +15,6 @@ constexpr std::int64_t kPeriod = 61;
 constexpr std::int64_t kFairSample = 48;
 // One output may err by this many deviations of the noise that the limit allows.
 constexpr double kDeviations = 6;
-// A short row has few scales, and their roundings are the same for every token, so they do not average out. At worst
-// both a scale and a minimum are off by 2^-11 of the 2.4 deviations that they span: an NMSE of 5.5e-6.
-constexpr double kRowAllowance = 3;
 
 double dot(std::span<const float> a, std::span<const float> b) {
   return std::transform_reduce(a.begin(), a.end(), b.begin(), 0.0, std::plus{}, std::multiplies<double>{});
@@ -224,7 +221,7 @@ std::string Trial::faults() const {
     }
   }
   std::string text = y.stray_write + wrong.report() + judge("the output", all, limit);
-  return text.empty() ? judge("token", by_token, limit) + judge("row", by_row, kRowAllowance * limit) : text;
+  return text.empty() ? judge("token", by_token, limit) + judge("row", by_row, limit) : text;
 }
 
 double Trial::nmse(const std::vector<float>& y) const {

@@ -1,4 +1,4 @@
-#include "codegen/cuda/bit_reader.hpp"
+#include "codegen/cuda/decoder/bit_reader.hpp"
 
 #include <fmt/format.h>
 
@@ -22,13 +22,28 @@ std::string BitReader::tile_type() const {
                   : fmt::format("UnpackedTile<{}, {}>", span_, alignment_);
 }
 
+int BitReader::tile_bytes() const {
+  return gpu::kTileRows * (packed() ? span_ : gpu::unpacked_pitch(span_, alignment_));
+}
+
+int BitReader::fetch_instructions() const { return packed() ? 0 : 40 + 2 * gpu::unpacked_pieces(span_, alignment_); }
+
+std::string BitReader::load(const WordGroup& group) {
+  const std::string_view owner = group.shared ? "shared" : "own";
+  return out_.keep(fmt::format("Vector<u32, {}>", group.words), owner,
+                   fmt::format("tile_.{}<{}>({})", owner, group.words, group.offset));
+}
+
+void BitReader::load_ahead(double share) {
+  if (!packing_) return;
+  for (const WordGroup& group : packing_->groups())
+    if (group.start < share) load(group);
+}
+
 BitReader::Source BitReader::load(const TileBit& bit) {
   if (packing_) {
     const auto& [group, word, place] = packing_->find(bit);
-    const std::string_view owner = group.shared ? "shared" : "own";
-    const std::string words = out_.keep(fmt::format("Vector<u32, {}>", group.words), owner,
-                                        fmt::format("tile_.{}<{}>({})", owner, group.words, group.offset));
-    return {fmt::format("{}.at[{}]", words, word), place};
+    return {fmt::format("{}.at[{}]", load(group), word), place};
   }
   // The widest load that is aligned for every thread. Threads less than a byte apart load the same one, and shift it.
   const bool whole_bytes = bit.stride % 8 == 0;
@@ -51,9 +66,9 @@ std::pair<BitReader::Source, BitReader::Source> BitReader::load_side_by_side(con
   const int a_byte = a.bit / width * width / 8;
   const int b_byte = b.bit / width * width / 8 + 4;
   const int upper = width / 16;
-  const std::string word = out_.let("u32", "both",
-                                    fmt::format("permute_bytes({}, {}, 0x{}{}{}{})", a.word, b.word, b_byte + upper,
-                                                b_byte, a_byte + upper, a_byte));
+  const std::string word = out_.let(
+      "u32", "both",
+      fmt::format("permute_bytes({}, {}, 0x{}{}{}{})", a.word, b.word, b_byte + upper, b_byte, a_byte + upper, a_byte));
   return {{word, a.bit % width}, {word, a.bit % width + 16}};
 }
 
@@ -66,7 +81,8 @@ std::string BitReader::gather(const Halves& bits, int offset) {
   std::vector<Piece> pieces;
   const auto place = [&](const Source& source, int target) {
     const int shift = source.bit - target;
-    auto piece = std::ranges::find_if(pieces, [&](const Piece& p) { return p.word == source.word && p.shift == shift; });
+    auto piece =
+        std::ranges::find_if(pieces, [&](const Piece& p) { return p.word == source.word && p.shift == shift; });
     if (piece == pieces.end()) piece = pieces.insert(piece, {source.word, shift, 0});
     piece->mask |= 1U << target;
   };
@@ -79,9 +95,11 @@ std::string BitReader::gather(const Halves& bits, int offset) {
   std::string result;
   for (const auto& [word, shift, mask] : pieces) {
     const std::string moved =
-        shift == 0 ? word : out_.let("u32", "moved", fmt::format("{} {} {}", word, shift > 0 ? ">>" : "<<", std::abs(shift)));
-    result = result.empty() ? moved
-                            : out_.let("u32", "merged", fmt::format("select_bits({:#010x}, {}, {})", mask, moved, result));
+        shift == 0 ? word
+                   : out_.let("u32", "moved", fmt::format("{} {} {}", word, shift > 0 ? ">>" : "<<", std::abs(shift)));
+    result = result.empty()
+                 ? moved
+                 : out_.let("u32", "merged", fmt::format("select_bits({:#010x}, {}, {})", mask, moved, result));
   }
   return result;
 }

@@ -1,10 +1,12 @@
-#include "codegen/cuda/class_writer.hpp"
+#include "codegen/cuda/decoder/class_writer.hpp"
 
 #include <fmt/format.h>
 
 namespace qj::cuda {
 
-void ClassWriter::begin_method(std::string_view signature) { methods_ += fmt::format("    QJ_DEVICE {} {{\n", signature); }
+void ClassWriter::begin_method(std::string_view signature) {
+  methods_ += fmt::format("    QJ_DEVICE {} {{\n", signature);
+}
 
 void ClassWriter::end_method() {
   methods_ += "    }\n\n";
@@ -23,11 +25,16 @@ std::string ClassWriter::let(std::string_view type, std::string_view hint, const
 
 std::string ClassWriter::keep(std::string_view type, std::string_view hint, const std::string& expression,
                               int instructions) {
-  std::string& name = kept_[expression];
+  return keep_as(expression, type, hint, instructions, [&] { return expression; });
+}
+
+std::string ClassWriter::keep_as(const std::string& key, std::string_view type, std::string_view hint, int instructions,
+                                 const std::function<std::string()>& expression) {
+  std::string& name = kept_[key];
   if (name.empty()) {
     name = fresh_name(hint) + "_";
     members_ += fmt::format("    {} {};\n", type, name);
-    statement(fmt::format("{} = {};", name, expression), instructions);
+    statement(fmt::format("{} = {};", name, expression()), instructions);
   }
   return name;
 }

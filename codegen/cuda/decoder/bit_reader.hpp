@@ -5,7 +5,7 @@
 #include <string>
 #include <utility>
 
-#include "codegen/cuda/class_writer.hpp"
+#include "codegen/cuda/decoder/class_writer.hpp"
 #include "codegen/cuda/packing.hpp"
 #include "codegen/cuda/tile.hpp"
 
@@ -18,11 +18,16 @@ class BitReader {
 
   /// The device type that fetches such tiles.
   [[nodiscard]] std::string tile_type() const;
+  /// What one takes of shared memory, and of each lane's time.
+  [[nodiscard]] int tile_bytes() const;
+  [[nodiscard]] int fetch_instructions() const;
   /// Whether the two rows' codes for a pair lie side by side, so that one shift serves both.
   [[nodiscard]] bool packed() const { return packing_.has_value(); }
 
   /// A register with these bits from `offset` up in each half. Its other bits are arbitrary.
   std::string gather(const Halves& bits, int offset = 0);
+  /// Starts the loads of a packed tile that the first `share` of it will need, so that they are done in good time.
+  void load_ahead(double share);
 
  private:
   struct Source {
@@ -30,6 +35,7 @@ class BitReader {
     int bit;
   };
 
+  std::string load(const WordGroup& group);
   Source load(const TileBit& bit);
   std::pair<Source, Source> load_side_by_side(const TileBit& low, const TileBit& high);
 

@@ -1,6 +1,7 @@
 // Writes a generated class as straight-line methods, naming each distinct value once and counting its instructions.
 #pragma once
 
+#include <functional>
 #include <map>
 #include <string>
 #include <string_view>
@@ -16,6 +17,10 @@ class ClassWriter {
   std::string let(std::string_view type, std::string_view hint, const std::string& expression, int instructions = 1);
   /// Likewise, but a member: set here, and used by the methods that are called later.
   std::string keep(std::string_view type, std::string_view hint, const std::string& expression, int instructions = 1);
+  /// For a value that `key` identifies. Its expression, and all that it is made of, is written only the first time.
+  std::string keep_as(const std::string& key, std::string_view type, std::string_view hint, int instructions,
+                      const std::function<std::string()>& expression);
+  void count(int instructions) { instructions_ += instructions; }
   void statement(std::string_view text, int instructions = 0);
 
   [[nodiscard]] const std::string& methods() const { return methods_; }

@@ -1,0 +1,60 @@
+// Lowers each kind of quantized code to f16 pairs, without a conversion instruction.
+//
+// An integer that is masked out in place is already an f16 subnormal, the integer times 2^-24. So a code is left as
+// it is, for the price of one mask to two weights, and its scale is raised instead.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <string>
+
+#include "codegen/cuda/decoder/bit_reader.hpp"
+
+namespace qj::cuda {
+
+struct CodeOptions {
+  bool centred = false;       // integer codes are centred on zero, for one more instruction to a pair
+  bool paired_table = false;  // a table is looked up two codes at a time, in 64 KiB of shared memory
+};
+
+/// The members of `Weights` through which a block fills its codebook, and the definitions that they need.
+struct Codebook {
+  int bytes = 0;
+  std::string definitions{};
+  std::string quad{};  // the expression for its i-th 16 bytes
+};
+
+/// The f16 pairs that `pair` yields hold (code - bias) * 2^unit, exactly.
+class CodeLowering {
+ public:
+  CodeLowering(ClassWriter& out, BitReader& reader, const Tile& tile, CodeOptions options);
+
+  [[nodiscard]] int unit(int parity) const { return units_.at(parity); }
+  [[nodiscard]] int bias() const { return bias_; }
+  [[nodiscard]] Codebook codebook() const;
+
+  std::string pair(int pair, int parity);
+
+ private:
+  std::string lower(const Int& code, int pair, int parity);
+  std::string lower(const Table& code, int pair, int parity);
+  std::string lower(const Grid& code, int pair, int parity);
+
+  ClassWriter& out_;
+  BitReader& reader_;
+  const Tile& tile_;
+  CodeOptions options_;
+  std::array<int, 2> units_;
+  int bias_ = 0;
+  int odd_offset_ = 0;  // where the odd row's integer code lies, if it comes with the even row's
+};
+
+inline constexpr int kSubnormalUnit = -24;
+inline constexpr int kLinearBits = 11;  // up to 2^11 units, an f16's value is its bits
+
+/// The bits of two f16 numbers, which must be exact.
+std::uint32_t half2_bits(double low, double high);
+/// A mask of `width` bits from `offset` up, in both halves.
+std::uint32_t pair_mask(int width, int offset = 0);
+
+}  // namespace qj::cuda

@@ -1,0 +1,101 @@
+#include "codegen/cuda/decoder/writer.hpp"
+
+#include <fmt/format.h>
+
+#include <numeric>
+#include <optional>
+
+#include "codegen/cuda/source.hpp"
+#include "templates/types.cuh"
+
+namespace qj::cuda {
+namespace {
+
+constexpr int kChunkPairs = 2 * gpu::kChunkSteps;
+
+std::optional<int> unpacked_alignment(const Problem& problem, const Tile& tile) {
+  if (problem.packed) return std::nullopt;
+  return static_cast<int>(std::gcd(problem.row_bytes(), std::gcd(tile.span(), 16)));
+}
+
+}  // namespace
+
+std::string widen_pair(FloatType type, const std::string& word) {
+  return fmt::format("{}({})", type == FloatType::f16 ? "from_half2" : "from_bfloat2", word);
+}
+
+std::string power_of_two(int exponent) { return fmt::format("0x1p{}F", exponent); }
+
+DecoderWriter::DecoderWriter(const Problem& problem, CodeOptions options)
+    : format(*problem.format),
+      float_code(std::get_if<Float>(&format.code)),
+      tile(format, problem.k),
+      reader(out, tile, unpacked_alignment(problem, tile)),
+      codes(out, reader, tile, options),
+      name_(format.name + (problem.packed ? "_packed" : "_unpacked")) {}
+
+void DecoderWriter::begin() {
+  out.begin_method("Decoder(const Tile& tile, const u32* codebook) : tile_(tile), codebook_(codebook)");
+  if (load_ahead) reader.load_ahead(static_cast<double>(kChunkPairs) / tile.pairs());
+}
+
+void DecoderWriter::write_chunks(std::string_view output, const std::function<std::string(int, int)>& pair_of) {
+  for (int first = 0; first < tile.pairs(); first += kChunkPairs) {
+    out.begin_method(fmt::format("void decode(Chunk<{}>, {})", first / kChunkPairs, output));
+    if (load_ahead) reader.load_ahead((first + 2.0 * kChunkPairs) / tile.pairs());
+    for (int i = 0; i < 2 * kChunkPairs; ++i)
+      out.statement(fmt::format("out[{}][{}] = {};", i / 4, i % 4, pair_of(first + i / 2, i % 2)));
+    out.end_method();
+  }
+}
+
+Decoder DecoderWriter::finish(std::initializer_list<std::pair<std::string_view, int>> extra_constants) const {
+  const Codebook codebook = codes.codebook();
+  std::string text = codebook.definitions;
+  text += fmt::format("/// {}: 16 rows x {} k.\nstruct Weights {{\n  using Tile = {};\n", format.name, tile.k(),
+                      reader.tile_type());
+  text += constants({{"kTileK", tile.k()}, {"kRun", tile.run()}, {"kCodebookQuads", codebook.bytes / 16}});
+  text += constants(extra_constants);
+  if (codebook.bytes > 0)
+    text += fmt::format(
+        "  QJ_DEVICE static Vector<u32, 4> codebook_quad([[maybe_unused]] int i) {{\n    return {};\n  }}\n",
+        codebook.quad);
+  text += fmt::format("\n  struct Decoder {{\n{}    Tile tile_;\n    const u32* codebook_;\n{}  }};\n}};\n\n",
+                      out.methods(), out.members());
+  return {.name = name_,
+          .source = text,
+          .tile_bytes = reader.tile_bytes(),
+          .codebook_bytes = codebook.bytes,
+          .instructions = out.instructions() + reader.fetch_instructions()};
+}
+
+std::string DecoderWriter::real(const Float& number, int pair, int parity) {
+  const Halves bits =
+      &number == float_code ? tile.along_k(number.field, pair, parity) : tile.across_rows(number.field, pair);
+  const auto key = fmt::format("{} {} {}", number.field, tile.value_index(number.field, pair), parity);
+  return out.keep_as(key, "Float2", number.field, number.type == FloatType::f32 ? 0 : 2, [&] {
+    if (number.type != FloatType::f32) return widen_pair(number.type, reader.gather(bits));
+    const std::string first = reader.gather(split_word(bits.low));
+    return fmt::format("Float2{{float_of({}), float_of({})}}", first, reader.gather(split_word(bits.high)));
+  });
+}
+
+std::string DecoderWriter::factor_bits(const std::string& field, int pair, int offset) {
+  return reader.gather(tile.across_rows(field, pair), offset);
+}
+
+std::string DecoderWriter::integer(const Int& number, const std::string& word) {
+  constexpr int kBase = 1024;  // or-ing a field into 1024.0 gives 1024 + field
+  const int width = format.field(number.field).width();
+  const int base = kBase + (number.is_signed ? 1 << (width - 1) : 0);
+  const std::string raised =
+      fmt::format("mask_and_flip({}, {:#010x}, {:#010x})", word, pair_mask(width), half2_bits(base, base));
+  const int excess = number.times * base - number.plus;
+  return out.let("Half2", number.field,
+                 number.times == 1 ? fmt::format("subtract({}, {:#010x})", raised, half2_bits(excess, excess))
+                                   : fmt::format("multiply_add({}, {:#010x}, {:#010x})", raised,
+                                                 half2_bits(number.times, number.times), half2_bits(-excess, -excess)),
+                 2);
+}
+
+}  // namespace qj::cuda

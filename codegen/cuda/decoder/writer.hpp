@@ -1,0 +1,55 @@
+// What the kinds of decoder share: reading a tile's numbers, and the struct around the generated methods.
+#pragma once
+
+#include <functional>
+#include <initializer_list>
+#include <string>
+#include <string_view>
+#include <utility>
+
+#include "codegen/cuda/decoder/bit_reader.hpp"
+#include "codegen/cuda/decoder/class_writer.hpp"
+#include "codegen/cuda/decoder/codes.hpp"
+#include "codegen/cuda/decoder/decoder.hpp"
+#include "codegen/cuda/tile.hpp"
+
+namespace qj::cuda {
+
+class DecoderWriter {
+ public:
+  DecoderWriter(const Problem& problem, CodeOptions options);
+
+  const Format& format;
+  const Float* const float_code;  // null if the code is quantized
+  const Tile tile;
+  ClassWriter out;
+  BitReader reader;
+  CodeLowering codes;
+  /// Whether each chunk loads the next one's words. The compiler moves no load across a wgmma by itself.
+  bool load_ahead = false;
+
+  /// Opens the constructor.
+  void begin();
+  /// Writes the method `decode` for each chunk. `pair_of` gives the expression for one row's pair of weights.
+  void write_chunks(std::string_view output, const std::function<std::string(int pair, int parity)>& pair_of);
+  [[nodiscard]] Decoder finish(std::initializer_list<std::pair<std::string_view, int>> extra_constants) const;
+
+  /// A float factor of both rows, or a pair of one row's float codes, as a Float2 that later methods may use too.
+  std::string real(const Float& number, int pair, int parity = 0);
+  /// A Half2, from a register that has the number's field at the bottom of each half.
+  std::string integer(const Int& number, const std::string& word);
+  std::string integer(const Int& number, int pair) { return integer(number, factor_bits(number.field, pair)); }
+  std::string factor_bits(const std::string& field, int pair, int offset = 0);
+
+ private:
+  std::string name_;
+};
+
+/// Whether a field's bits are its value, so that masking alone makes it an f16 subnormal.
+inline bool is_plain(const Int& number) { return number.times == 1 && number.plus == 0 && !number.is_signed; }
+/// A Float2, from a register that holds two 16-bit floats.
+std::string widen_pair(FloatType type, const std::string& word);
+/// A float literal.
+std::string power_of_two(int exponent);
+
+}  // namespace qj::cuda

@@ -1,0 +1,75 @@
+// Adds up the tiles whose k a matmul split between blocks, in the order of k, and writes them out.
+//
+// As a kernel of its own, this needs no atomics and no block ever waits for another. It also lets the matmul's blocks
+// leave early, so that the next matmul's are fetching weights while it runs.
+#pragma once
+
+#include "scaling.cuh"
+
+namespace qj::gpu {
+
+/// Plan: Out and kThreads. A block takes kReducedPerThread sums of each thread from one tile at a time.
+template <class Plan>
+QJ_DEVICE void reduce(const ReduceArguments& arguments) {
+  constexpr int kBatch = 4;  // blocks whose sums are loaded at once
+  const Schedule& schedule = arguments.schedule;
+  const PartialSums& partial = arguments.partial;
+  const int lane = thread_index() & (kWarpSize - 1);
+  allow_next_kernel();
+
+  for (int job = block_index(); job < schedule.split_tiles() * arguments.jobs_per_tile.value(); job += block_count()) {
+    const int tile = schedule.whole_tiles() + arguments.jobs_per_tile.quotient(job);
+    const int first_block = schedule.owner(tile, 0);
+    const int last_block = schedule.owner(tile, schedule.k_tiles() - 1);
+    const TilePlace place = schedule.place(tile);
+    int index[kReducedPerThread];
+    int row[kReducedPerThread];
+    int token[kReducedPerThread];
+    bool wanted[kReducedPerThread];
+    QJ_UNROLL
+    for (int i = 0; i < kReducedPerThread; ++i) {
+      index[i] = (arguments.jobs_per_tile.remainder(job) * kReducedPerThread + i) * Plan::kThreads + thread_index();
+      const int fragment = index[i] / kWarpSize;
+      row[i] =
+          (place.panel * partial.row_tiles.value() + partial.row_tiles.remainder(fragment)) * kTileRows + lane / 4 * 2;
+      token[i] = place.token_tile * partial.tokens + partial.row_tiles.quotient(fragment) * 8 + lane % 4 * 2;
+      // The matmul has already written a tile that one block had all of.
+      wanted[i] = first_block < last_block && index[i] < partial.slot_size() && token[i] < arguments.tokens;
+    }
+
+    await_previous_kernel();
+    Float2 factors[kReducedPerThread];
+    Float2 sums[kReducedPerThread][2] = {};
+    QJ_UNROLL
+    for (int i = 0; i < kReducedPerThread; ++i)
+      factors[i] = {token_factor(arguments.token_factors, token[i], arguments.tokens),
+                    token_factor(arguments.token_factors, token[i] + 1, arguments.tokens)};
+    QJ_NO_UNROLL
+    for (int batch = first_block; batch <= last_block; batch += kBatch) {
+      Vector<float, 4> parts[kBatch][kReducedPerThread] = {};
+      QJ_UNROLL
+      for (int n = 0; n < kBatch * kReducedPerThread; ++n) {
+        const int block = batch + n / kReducedPerThread;
+        const int i = n % kReducedPerThread;
+        if (wanted[i] && block <= last_block)
+          parts[n / kReducedPerThread][i] = load_once(partial.slot(block, block == first_block) + index[i]);
+      }
+      QJ_UNROLL
+      for (int n = 0; n < kBatch * kReducedPerThread; ++n) {
+        const auto& [part] = parts[n / kReducedPerThread][n % kReducedPerThread];
+        auto& [first, second] = sums[n % kReducedPerThread];
+        first = first + Float2{part[0], part[2]};
+        second = second + Float2{part[1], part[3]};
+      }
+    }
+
+    QJ_UNROLL
+    for (int i = 0; i < kReducedPerThread; ++i) {
+      Float2 pairs[2] = {sums[i][0] * factors[i].x, sums[i][1] * factors[i].y};
+      PairWriter<typename Plan::Out>(arguments.y, row[i], arguments.rows)
+          .write(pairs, token[i], [](int second) { return second; }, wanted[i] ? arguments.tokens : 0);
+    }
+  }
+}
+
+}  // namespace qj::gpu
