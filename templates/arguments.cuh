@@ -65,7 +65,8 @@ struct StageArguments {
   float* token_factors;
 };
 
-inline constexpr int kReducedPerThread = 2;
+inline constexpr int kReducedPerThread = 2;  // vectors of a slot
+inline constexpr int kReducedAtOnce = 4;     // slots
 
 struct ReduceArguments {
   Schedule schedule;

@@ -14,7 +14,10 @@ namespace qj::gpu {
 template <class Weights, class In, int kTokens, int kK>
 class TokenColumns {
   static constexpr int kSections = 8 / kTokens;
-  static constexpr int kSectionSteps = Weights::kTileK / kStepK / kSections;
+  static constexpr int kSectionK = Weights::kTileK / kSections;
+  static constexpr int kSectionSteps = kSectionK / kStepK;
+  static constexpr int kVector = lesser(Weights::kTileK / kWarpSize, 4);
+  static constexpr int kVectors = Weights::kTileK / kWarpSize / kVector;
   // A factored decoder yields bare codes, and needs a sum for each part of a section that has its own scale.
   static constexpr bool kFactored = requires { Weights::kPartSteps; };
   static constexpr int kPartSteps = [] {
@@ -26,31 +29,48 @@ class TokenColumns {
  public:
   static constexpr int kWays = kSections / 2;  // threads of a quad that share a token
 
-  QJ_DEVICE TokenColumns(const Activations& x, int first_token, int lane)
-      : row_(static_cast<const In*>(x.values) + lesser(first_token + lane / 4 / kSections, x.tokens - 1) * x.stride),
-        first_k_(lane / 4 % kSections * kSectionSteps * kStepK + k_of_pair(0, lane % 4, Weights::kRun)),
-        aligned_(rows_aligned<In, 2>(x.values, x.stride)),
-        lane_(lane) {}
+  /// Where a warp turns rows into columns. The padding puts the eight sections in different banks.
+  struct alignas(16) Storage {
+    Half2 sections[8][kSectionK / 2 + 4];
+  };
 
-  /// Starts loading the k tile that the next call to convert() takes.
+  QJ_DEVICE TokenColumns(Storage& storage, const Activations& x, int first_token, int lane)
+      : storage_(storage), x_(x), first_token_(first_token), lane_(lane) {}
+
+  /// Starts loading the k tile that the next call to convert() takes. Lanes read side by side, not where the MMA wants
+  /// them: scattered reads would make four times the requests of L2, and those are what several tokens wait for.
   QJ_DEVICE void prefetch(int k_tile) {
-    const auto offset = [](int pair) { return k_of_pair(pair, 0, Weights::kRun); };
-    if constexpr (kK % Weights::kTileK == 0)
-      load_vectors(loaded_, row_ + k_tile * Weights::kTileK + first_k_, 0, offset, Weights::kTileK, aligned_);
-    else
-      load_vectors(loaded_, row_, k_tile * Weights::kTileK + first_k_, offset, kK, aligned_);
+    const bool aligned = rows_aligned<In, kVector>(x_.values, x_.stride);
+    const int first_k = k_tile * Weights::kTileK + lane_ * kVector;
+    const auto offset = [](int i) { return i * kWarpSize * kVector; };
+    QJ_UNROLL
+    for (int token = 0; token < kTokens; ++token) {
+      const In* const row = static_cast<const In*>(x_.values) + lesser(first_token_ + token, x_.tokens - 1) * x_.stride;
+      if constexpr (kK % Weights::kTileK == 0)
+        load_vectors(loaded_[token], row + first_k, 0, offset, Weights::kTileK, aligned);
+      else
+        load_vectors(loaded_[token], row, first_k, offset, kK, aligned);
+    }
   }
 
-  /// Each pair of columns gets a scale of its own.
+  /// Each token gets a scale of its own for this tile.
   QJ_DEVICE void convert() {
-    float peak = 0;
     QJ_UNROLL
-    for (const auto& pair : loaded_) peak = max_magnitude(peak, max_magnitude(widen(pair.at[0]), widen(pair.at[1])));
-    const TokenScale scale(max_over_lanes<8>(peak));
+    for (int token = 0; token < kTokens; ++token) {
+      const TokenScale scale(max_over_warp(peak_of(loaded_[token])));
+      if (token == 0 || token == lane_ % 4 / kWays) factor_ = scale.factor;
+      QJ_UNROLL
+      for (int i = 0; i < kVectors; ++i) {
+        const int k = (i * kWarpSize + lane_) * kVector;
+        Half2* const to = storage_.sections[token * kSections + k / kSectionK] + k % kSectionK / 2;
+        *reinterpret_cast<Vector<Half2, kVector / 2>*>(to) = to_halves(loaded_[token][i], scale.gain());
+      }
+    }
+    sync_warp();
     QJ_UNROLL
-    for (int i = 0; i < 2 * kSectionSteps; ++i)
-      operands_[i / 2][i % 2] = to_half2(Float2{widen(loaded_[i].at[0]), widen(loaded_[i].at[1])} * scale.gain());
-    factor_ = shuffle(scale.factor, lane_ % 4 * 8);
+    for (int pair = 0; pair < 2 * kSectionSteps; ++pair)
+      operands_[pair / 2][pair % 2] = storage_.sections[lane_ / 4][k_of_pair(pair, lane_ % 4, Weights::kRun) / 2];
+    sync_warp();
 
     constexpr Half2 kOnes = 0x3c003c00;
     QJ_UNROLL
@@ -102,11 +122,11 @@ class TokenColumns {
     });
   }
 
-  const In* row_;
-  int first_k_;
-  bool aligned_;
+  Storage& storage_;
+  const Activations& x_;
+  int first_token_;
   int lane_;
-  Vector<In, 2> loaded_[2 * kSectionSteps];
+  Vector<In, kVector> loaded_[kTokens][kVectors];
   Half2 operands_[kSectionSteps][2];
   float totals_[2 * kSectionParts];  // of the activations in each of the thread's own parts
   float factor_ = 0;

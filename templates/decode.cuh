@@ -1,7 +1,7 @@
 // The decode family: a matmul of a few tokens, bound by memory, in one launch.
 //
 // A block owns a few tiles of rows over all of k, and deals the tiles out to its warps, k slowest. Each warp converts
-// the activations that it needs straight into registers, so warps meet only to add up their sums, in a fixed order.
+// the activations that it needs for itself, so warps meet only to add up their sums, in a fixed order.
 #pragma once
 
 #include "columns.cuh"
@@ -9,38 +9,45 @@
 
 namespace qj::gpu {
 
-/// One warp's equal share of the tiles of a panel, rows fastest.
+/// One warp's equal share of the tiles of a panel, rows fastest. The warps take k tiles side by side, so that together
+/// they read memory in long runs. The k tiles left over are cut up across their rows.
+template <int kTiles, int kWarps>
 class WarpShare {
  public:
-  QJ_DEVICE WarpShare(int first_row_tile, u32 row_tiles, u32 k_tiles, u32 warp, u32 warps)
+  QJ_DEVICE WarpShare(int first_row_tile, u32 row_tiles, u32 warp)
       : first_row_tile_(first_row_tile), row_tiles_(static_cast<int>(row_tiles)) {
-    const u32 first = warp * row_tiles * k_tiles / warps;
-    left_ = static_cast<int>((warp + 1) * row_tiles * k_tiles / warps - first);
-    k_tile_ = static_cast<int>(warp * k_tiles / warps);
-    row_ = static_cast<int>(first) - k_tile_ * row_tiles_;
+    const u32 first = warp * row_tiles * kLeftOver / kWarps;
+    const u32 first_k_tile = warp * kLeftOver / kWarps;
+    left_ = static_cast<int>(kTiles / kWarps * row_tiles + (warp + 1) * row_tiles * kLeftOver / kWarps - first);
+    tail_ = {static_cast<int>(first - first_k_tile * row_tiles), static_cast<int>(kDealt + first_k_tile)};
+    at_ = kDealt > 0 ? TileIndex{0, static_cast<int>(warp)} : tail_;
   }
 
   [[nodiscard]] QJ_DEVICE bool done() const { return left_ == 0; }
-  [[nodiscard]] QJ_DEVICE int row() const { return row_; }
-  [[nodiscard]] QJ_DEVICE int k_tile() const { return k_tile_; }
-  [[nodiscard]] QJ_DEVICE bool reaches_next_k_tile() const { return row_ + left_ > row_tiles_; }
+  /// Within the panel.
+  [[nodiscard]] QJ_DEVICE TileIndex at() const { return at_; }
+  [[nodiscard]] QJ_DEVICE bool reaches_next_k_tile() const { return at_.row_tile + left_ > row_tiles_; }
+  [[nodiscard]] QJ_DEVICE TileIndex next_k_tile() const {
+    if (kLeftOver == 0 || at_.k_tile + kWarps < kDealt) return {0, at_.k_tile + kWarps};
+    return at_.k_tile < kDealt ? tail_ : TileIndex{0, at_.k_tile + 1};
+  }
 
   QJ_DEVICE TileIndex next() {
-    const TileIndex index{first_row_tile_ + row_, k_tile_};
+    const TileIndex index{first_row_tile_ + at_.row_tile, at_.k_tile};
     --left_;
-    if (++row_ == row_tiles_) {
-      row_ = 0;
-      ++k_tile_;
-    }
+    if (++at_.row_tile == row_tiles_) at_ = next_k_tile();
     return index;
   }
 
  private:
+  static constexpr int kLeftOver = kTiles % kWarps;
+  static constexpr int kDealt = kTiles - kLeftOver;
+
   int first_row_tile_;
   int row_tiles_;
   int left_;
-  int row_;
-  int k_tile_;
+  TileIndex at_;
+  TileIndex tail_;  // the first of its share of those left over
 };
 
 /// Starts memory on the first bytes of a panel. This needs no barrier and few arguments, so it can go out half a
@@ -57,10 +64,12 @@ QJ_DEVICE void prefetch_panel(const WeightMatrix& weights, int first_row_tile) {
 template <class Weights, class Plan>
 QJ_DEVICE void decode(const MatmulArguments& arguments) {
   using Columns = TokenColumns<Weights, typename Plan::In, Plan::kTokens, Plan::kK>;
-  using Ring = WeightRing<typename Weights::Tile, Plan::kDepth, 1, true>;
+  using Ring = WeightRing<typename Weights::Tile, Plan::kDepth, true>;
+  constexpr int kTiles = divide_up(Plan::kK, Weights::kTileK);
   constexpr int kTileSums = kTileRows / 2 * Plan::kTokens;
   struct Shared {
     typename Ring::Storage rings[Plan::kWarps];
+    typename Columns::Storage columns[Plan::kWarps];
     Float2 sums[Plan::kWarps][Plan::kPanelTiles * kTileSums];  // [warp][pair of rows][token]
     Codebook<Weights> codebook;
   };
@@ -80,32 +89,35 @@ QJ_DEVICE void decode(const MatmulArguments& arguments) {
     const int first_token = panels.token_tiles.remainder(job) * Plan::kTokens;
     const int first_row_tile = panels.first_row_tile(panel);
     const int row_tiles = panels.row_tiles(panel);
-    WarpShare share(first_row_tile, row_tiles, divide_up(Plan::kK, Weights::kTileK), warp, Plan::kWarps);
-    WarpShare ahead = share;
+    WarpShare<kTiles, Plan::kWarps> share(first_row_tile, row_tiles, warp);
+    auto ahead = share;
     ring.fetch_first(ahead);
-    ring.fetch_rest(ahead);
+    // If the rings hold the whole panel, no refill waits on the activations, but they would queue behind a full ring.
+    const bool activations_first = row_tiles * kTiles <= Plan::kWarps * Plan::kDepth;
+    if (!activations_first) ring.fetch_rest(ahead);
 
     shared.codebook.load(Plan::kThreads);
     sync_block();  // the codebook is in, and the last job's sums are out
     for (int i = lane; i < row_tiles * kTileSums; i += kWarpSize) shared.sums[warp][i] = {};
     sync_warp();
-    Columns columns(arguments.x, first_token, lane);
+    Columns columns(shared.columns[warp], arguments.x, first_token, lane);
     await_previous_kernel();
-    if (!share.done()) columns.prefetch(share.k_tile());
+    if (!share.done()) columns.prefetch(share.at().k_tile);
+    if (activations_first) ring.fetch_rest(ahead);
 
     while (!share.done()) {
-      const int k_tile = share.k_tile();
+      const int k_tile = share.at().k_tile;
       columns.convert();
-      if (share.reaches_next_k_tile()) columns.prefetch(k_tile + 1);
+      if (share.reaches_next_k_tile()) columns.prefetch(share.next_k_tile().k_tile);
       do {
         ring.wait();
-        typename Weights::Decoder decoder(ring.tile(0, k_tile), shared.codebook.words());
+        typename Weights::Decoder decoder(ring.tile(k_tile), shared.codebook.words());
         const Float2 product = columns.multiply(decoder);
         ring.refill(ahead);
-        Float2& sum = shared.sums[warp][share.row() * kTileSums + lane / Columns::kWays];
+        Float2& sum = shared.sums[warp][share.at().row_tile * kTileSums + lane / Columns::kWays];
         if (lane % Columns::kWays == 0) sum = sum + product;
         share.next();
-      } while (!share.done() && share.k_tile() == k_tile);
+      } while (!share.done() && share.at().k_tile == k_tile);
     }
 
     sync_block();

@@ -10,7 +10,8 @@ namespace qj::gpu {
 /// Plan: Out, kWarps and kSharedBytes.
 template <class Weights, class Plan>
 QJ_DEVICE void dequantize(const DequantizeArguments& arguments) {
-  using Ring = WeightRing<typename Weights::Tile, 1, 1, true>;
+  using Out = typename Plan::Out;
+  using Ring = WeightRing<typename Weights::Tile, 1, true>;
   struct Shared {
     typename Ring::Storage rings[Plan::kWarps];
     Codebook<Weights> codebook;
@@ -27,7 +28,7 @@ QJ_DEVICE void dequantize(const DequantizeArguments& arguments) {
   };
   auto& shared = shared_as<Shared, Plan::kSharedBytes>();
   const WeightMatrix& matrix = arguments.weights;
-  const Output y{arguments.values, arguments.stride, nullptr, false};
+  const bool paired = arguments.k % 2 == 0 && rows_aligned<Out, 2>(arguments.values, arguments.stride);
   const bool choosing = arguments.chosen_rows != nullptr;
   const int warp = warp_index();
   const int lane = lane_index();
@@ -43,28 +44,33 @@ QJ_DEVICE void dequantize(const DequantizeArguments& arguments) {
     const bool exists = asked >= 0 && asked < matrix.rows;
     const int row = exists ? asked : 0;
 
-    int lines[2];  // of the output, for the thread's even and odd row; negative if that row is not wanted
+    // Where the thread's first pair of each row goes, and how many k are left from there; none if it is not wanted.
+    const int first_k = k_tile * Weights::kTileK + k_of_pair(0, lane % 4, Weights::kRun);
+    Out* first[2];
+    int left[2];
     QJ_UNROLL
     for (int parity = 0; parity < 2; ++parity) {
       const int mine = row / kTileRows * kTileRows + lane / 4 * 2 + parity;
-      lines[parity] = choosing ? (mine == row ? item : -1) : (mine < matrix.rows ? mine : -1);
+      first[parity] = static_cast<Out*>(arguments.values) + (choosing ? item : mine) * arguments.stride + first_k;
+      left[parity] = (choosing ? mine == row : mine < matrix.rows) ? arguments.k - first_k : 0;
     }
 
     OneTile source{{row / kTileRows, k_tile}};
     ring.fetch_first(source);
     ring.wait();
-    typename Weights::Decoder decoder(ring.tile(0, k_tile), shared.codebook.words());
+    typename Weights::Decoder decoder(ring.tile(k_tile), shared.codebook.words());
     for_each_chunk<Weights::kTileK / kChunkK>([&](auto chunk) {
+      constexpr int kPairs = 2 * kChunkSteps;
+      const auto offset = [](int pair) { return k_of_pair(decltype(chunk)::kValue * kPairs + pair, 0, Weights::kRun); };
       Float2 weights[kChunkSteps][4];
       decoder.decode(chunk, weights);
       QJ_UNROLL
-      for (int pair = 0; pair < 2 * kChunkSteps; ++pair) {
-        const int k = k_tile * Weights::kTileK + chunk.kValue * kChunkK + k_of_pair(pair, lane % 4, Weights::kRun);
-        const PairWriter<typename Plan::Out> writer(y, k, arguments.k);
+      for (int parity = 0; parity < 2; ++parity) {
+        Float2 pairs[kPairs];
         QJ_UNROLL
-        for (int parity = 0; parity < 2; ++parity)
-          if (lines[parity] >= 0)
-            writer.write(exists ? weights[pair / 2][pair % 2 * 2 + parity] : Float2{}, lines[parity]);
+        for (int i = 0; i < kPairs; ++i) pairs[i] = exists ? weights[i / 2][i % 2 * 2 + parity] : Float2{};
+        const auto place = [&](int pair) { return first[parity] + offset(pair); };
+        store_pairs<Out>(pairs, place, offset, left[parity], left[parity] - 1, paired);
       }
     });
     ring.refill(source);

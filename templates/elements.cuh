@@ -27,6 +27,9 @@ QJ_DEVICE float max_over_lanes(float value) {
   return value;
 }
 
+/// Magnitudes order as their bits do.
+QJ_DEVICE float max_over_warp(float magnitude) { return float_of(warp_max(bits_of(magnitude))); }
+
 /// Whether every row of a matrix starts on a multiple of kCount elements.
 template <class T, int kCount>
 QJ_DEVICE bool rows_aligned(const void* values, i64 stride) {
@@ -50,6 +53,23 @@ QJ_DEVICE void load_vectors(Vector<T, kCount> (&to)[kVectors], const T* row, int
       for (int j = 0; j < kCount; ++j) to[i].at[j] = first + offset(i) + j < length ? row[first + offset(i) + j] : T{};
     }
   }
+}
+
+template <class T, int kCount, int kVectors>
+QJ_DEVICE float peak_of(const Vector<T, kCount> (&vectors)[kVectors]) {
+  float peak = 0;
+  QJ_UNROLL
+  for (int i = 0; i < kVectors * kCount; ++i) peak = max_magnitude(peak, widen(vectors[i / kCount].at[i % kCount]));
+  return peak;
+}
+
+template <class T, int kCount>
+QJ_DEVICE Vector<Half2, kCount / 2> to_halves(const Vector<T, kCount>& vector, float gain) {
+  Vector<Half2, kCount / 2> halves;
+  QJ_UNROLL
+  for (int i = 0; i < kCount / 2; ++i)
+    halves.at[i] = to_half2(Float2{widen(vector.at[2 * i]), widen(vector.at[2 * i + 1])} * gain);
+  return halves;
 }
 
 /// How an element type is held in registers on its way to memory and back.
@@ -76,6 +96,24 @@ template <>
 struct Element<Half> : NarrowElement<Half, to_half2> {};
 template <>
 struct Element<BFloat> : NarrowElement<BFloat, to_bfloat2> {};
+
+/// Writes each pairs[i] at place(i): its first element if offset(i) < first_limit, and its second if offset(i) <
+/// second_limit. With `paired`, places are aligned to a pair and both limits let the same pairs through.
+template <class T, int kCount, class Place, class Offset>
+QJ_DEVICE void store_pairs(const Float2 (&pairs)[kCount], Place place, Offset offset, int first_limit, int second_limit,
+                           bool paired) {
+  if (paired) {
+    QJ_UNROLL
+    for (int i = 0; i < kCount; ++i) store_if(offset(i) < first_limit, place(i), Element<T>::pair(pairs[i]));
+  } else {
+    QJ_UNROLL
+    for (int i = 0; i < kCount; ++i) {
+      const auto pair = Element<T>::pair(pairs[i]);
+      store_if(offset(i) < first_limit, place(i), Element<T>::first(pair));
+      store_if(offset(i) < second_limit, place(i) + 1, Element<T>::second(pair));
+    }
+  }
+}
 
 /// Writes two neighbouring columns of a result that is `columns` wide, with bias and beta.
 template <class T>
@@ -105,17 +143,7 @@ class PairWriter {
         pairs[i] = pairs[i] + Float2{Element<T>::value(load_if(offset(i) < first_column_lines, line(i))),
                                      Element<T>::value(load_if(offset(i) < second_column_lines, line(i) + 1))};
     }
-    if (paired_) {
-      QJ_UNROLL
-      for (int i = 0; i < kCount; ++i) store_if(offset(i) < first_column_lines, line(i), Element<T>::pair(pairs[i]));
-    } else {
-      QJ_UNROLL
-      for (int i = 0; i < kCount; ++i) {
-        const auto pair = Element<T>::pair(pairs[i]);
-        store_if(offset(i) < first_column_lines, line(i), Element<T>::first(pair));
-        store_if(offset(i) < second_column_lines, line(i) + 1, Element<T>::second(pair));
-      }
-    }
+    store_pairs<T>(pairs, line, offset, first_column_lines, second_column_lines, paired_);
   }
 
   QJ_DEVICE void write(Float2 pair, int line) const {
@@ -128,7 +156,7 @@ class PairWriter {
   T* first_;
   int count_;
   bool paired_;
-  Float2 bias_{-0.0F, -0.0F};  // the one addend that leaves the sign of a zero alone
+  Float2 bias_{};
 };
 
 }  // namespace qj::gpu

@@ -35,6 +35,7 @@ QJ_DEVICE void sync_block() { __syncthreads(); }
 // All 32 lanes take part in these.
 QJ_DEVICE u32 shuffle(u32 value, int lane) { return __shfl_sync(~0U, value, lane); }
 QJ_DEVICE u32 shuffle_xor(u32 value, int mask) { return __shfl_xor_sync(~0U, value, mask); }
+QJ_DEVICE u32 warp_max(u32 value) { return __reduce_max_sync(~0U, value); }
 QJ_DEVICE bool any_lane(bool vote) { return __any_sync(~0U, vote) != 0; }
 
 /// True in one lane. Unlike a test of the lane's index, it tells the assembler that a copy is issued just once.

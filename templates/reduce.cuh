@@ -11,7 +11,6 @@ namespace qj::gpu {
 /// Plan: Out and kThreads. A block takes kReducedPerThread sums of each thread from one tile at a time.
 template <class Plan>
 QJ_DEVICE void reduce(const ReduceArguments& arguments) {
-  constexpr int kBatch = 4;  // blocks whose sums are loaded at once
   const Schedule& schedule = arguments.schedule;
   const PartialSums& partial = arguments.partial;
   const int lane = thread_index() & (kWarpSize - 1);
@@ -45,17 +44,17 @@ QJ_DEVICE void reduce(const ReduceArguments& arguments) {
       factors[i] = {token_factor(arguments.token_factors, token[i], arguments.tokens),
                     token_factor(arguments.token_factors, token[i] + 1, arguments.tokens)};
     QJ_NO_UNROLL
-    for (int batch = first_block; batch <= last_block; batch += kBatch) {
-      Vector<float, 4> parts[kBatch][kReducedPerThread] = {};
+    for (int batch = first_block; batch <= last_block; batch += kReducedAtOnce) {
+      Vector<float, 4> parts[kReducedAtOnce][kReducedPerThread] = {};
       QJ_UNROLL
-      for (int n = 0; n < kBatch * kReducedPerThread; ++n) {
+      for (int n = 0; n < kReducedAtOnce * kReducedPerThread; ++n) {
         const int block = batch + n / kReducedPerThread;
         const int i = n % kReducedPerThread;
         if (wanted[i] && block <= last_block)
           parts[n / kReducedPerThread][i] = load_once(partial.slot(block, block == first_block) + index[i]);
       }
       QJ_UNROLL
-      for (int n = 0; n < kBatch * kReducedPerThread; ++n) {
+      for (int n = 0; n < kReducedAtOnce * kReducedPerThread; ++n) {
         const auto& [part] = parts[n / kReducedPerThread][n % kReducedPerThread];
         auto& [first, second] = sums[n % kReducedPerThread];
         first = first + Float2{part[0], part[2]};

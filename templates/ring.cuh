@@ -33,12 +33,12 @@ struct Pace {
   }
 };
 
-/// Each stage holds kCount tiles. kStreaming says that no other block will want the same bytes.
-template <class Tile, int kDepth, int kCount, bool kStreaming>
+/// kStreaming says that no other block will want the same bytes.
+template <class Tile, int kDepth, bool kStreaming>
 class WeightRing {
  public:
   struct alignas(16) Storage {
-    u8 stages[kDepth][kCount * Tile::kBytes];
+    u8 stages[kDepth][Tile::kBytes];
     Barrier full[kDepth];
   };
 
@@ -70,12 +70,12 @@ class WeightRing {
 
   QJ_DEVICE void wait() const { barrier_wait(storage_.full[cursor_.stage], cursor_.lap); }
 
-  /// One of the tiles of the stage just waited for.
-  [[nodiscard]] QJ_DEVICE Tile tile(int index, int k_tile) const {
-    return Tile(storage_.stages[cursor_.stage] + index * Tile::kBytes, matrix_, k_tile, lane_);
+  /// The tile just waited for.
+  [[nodiscard]] QJ_DEVICE Tile tile(int k_tile) const {
+    return Tile(storage_.stages[cursor_.stage], matrix_, k_tile, lane_);
   }
 
-  /// Hands the stage, which every lane has finished reading, to the source's next tiles.
+  /// Hands the stage, which every lane has finished reading, to the source's next tile.
   template <class Source>
   QJ_DEVICE void refill(Source& source) {
     sync_warp();
@@ -85,7 +85,7 @@ class WeightRing {
 
  private:
   QJ_DEVICE void fetch(int stage, TileIndex index) {
-    Tile::template fetch<kCount, kStreaming>(storage_.stages[stage], matrix_, index, lane_, storage_.full[stage]);
+    Tile::template fetch<kStreaming>(storage_.stages[stage], matrix_, index, lane_, storage_.full[stage]);
   }
 
   Storage& storage_;

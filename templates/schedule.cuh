@@ -78,7 +78,9 @@ class Schedule {
   [[nodiscard]] QJ_EVERYWHERE int whole_tiles() const { return whole_tiles_; }
   [[nodiscard]] QJ_EVERYWHERE int split_tiles() const { return split_tiles_; }
   /// The blocks that have a share, and the cost of each.
-  [[nodiscard]] QJ_EVERYWHERE int shares() const { return divide_up(cost_before(split_tiles_ * k_tiles()), share()); }
+  [[nodiscard]] QJ_EVERYWHERE int shares() const {
+    return split_tiles_ == 0 ? 0 : owner(whole_tiles_ + split_tiles_ - 1, k_tiles() - 1) + 1;
+  }
   [[nodiscard]] QJ_EVERYWHERE int share() const { return share_.value(); }
   [[nodiscard]] QJ_EVERYWHERE bool narrow(int tile) const { return tile >= wide_tiles_; }
 

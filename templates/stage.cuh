@@ -39,12 +39,9 @@ QJ_DEVICE void stage(const StageArguments& arguments) {
     QJ_NO_UNROLL
     for (int round = 0; round < kRounds; ++round) {
       load(round);
-      QJ_UNROLL
-      for (const auto& [at] : held)
-        peak = max_magnitude(
-            peak, max_magnitude(max_magnitude(widen(at[0]), widen(at[1])), max_magnitude(widen(at[2]), widen(at[3]))));
+      peak = max_magnitude(peak, peak_of(held));
     }
-    peak = max_over_lanes<kWarpSize>(peak);
+    peak = max_over_warp(peak);
     if (lane_index() == 0) warp_peaks[thread_index() / kWarpSize] = peak;
     sync_block();
     QJ_UNROLL
@@ -60,13 +57,12 @@ QJ_DEVICE void stage(const StageArguments& arguments) {
       for (int i = 0; i < Plan::kHeld; ++i) {
         const int k = first_k(round) + i * kStride;
         if (k >= Plan::kK) break;
-        const Float2 low = Float2{widen(held[i].at[0]), widen(held[i].at[1])} * scale.gain();
-        const Float2 high = Float2{widen(held[i].at[2]), widen(held[i].at[3])} * scale.gain();
+        const Vector<Half2, 2> halves = to_halves(held[i], scale.gain());
         if constexpr (Plan::kRun == 2) {
-          *reinterpret_cast<Vector<Half2, 2>*>(staged + k) = {{to_half2(low), to_half2(high)}};
+          *reinterpret_cast<Vector<Half2, 2>*>(staged + k) = halves;
         } else {
-          *reinterpret_cast<Half2*>(staged + staged_position<Plan::kRun>(k)) = to_half2(low);
-          *reinterpret_cast<Half2*>(staged + staged_position<Plan::kRun>(k + 2)) = to_half2(high);
+          *reinterpret_cast<Half2*>(staged + staged_position<Plan::kRun>(k)) = halves.at[0];
+          *reinterpret_cast<Half2*>(staged + staged_position<Plan::kRun>(k + 2)) = halves.at[1];
         }
       }
     }

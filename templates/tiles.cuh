@@ -9,14 +9,9 @@
 
 namespace qj::gpu {
 
-/// It lies within the matrix. Of the tiles below it that are fetched with it, any past the end repeat the last.
 struct TileIndex {
   int row_tile;
   int k_tile;
-
-  [[nodiscard]] QJ_DEVICE u32 below(int steps, const WeightMatrix& matrix) const {
-    return steps == 0 ? row_tile : lesser(row_tile + steps, matrix.row_tiles - 1);
-  }
 };
 
 /// Tiles in fragment order, one after another along k. Each is one bulk copy.
@@ -28,16 +23,13 @@ class PackedTile {
 
   QJ_DEVICE static i64 row_tile_bytes(const WeightMatrix& matrix) { return i64{matrix.k_tiles} * kBytes; }
 
-  /// A whole warp calls this, for kCount tiles that are neighbours in their rows.
-  template <int kCount, bool kStreaming>
-  QJ_DEVICE static void fetch(u8* to, const WeightMatrix& matrix, TileIndex first, int /*lane*/, Barrier& full) {
+  /// A whole warp calls this.
+  template <bool kStreaming>
+  QJ_DEVICE static void fetch(u8* to, const WeightMatrix& matrix, TileIndex index, int /*lane*/, Barrier& full) {
     if (!elect_one()) return;
-    barrier_arrive_expecting(full, kCount * kBytes);
-    QJ_UNROLL
-    for (int i = 0; i < kCount; ++i) {
-      const u32 tile = first.below(i, matrix) * matrix.k_tiles + first.k_tile;
-      copy_bulk<kStreaming>(to + i * kBytes, matrix.bytes + u64{tile} * kBytes, kBytes, full);
-    }
+    const u32 tile = static_cast<u32>(index.row_tile) * matrix.k_tiles + index.k_tile;
+    barrier_arrive_expecting(full, kBytes);
+    copy_bulk<kStreaming>(to, matrix.bytes + u64{tile} * kBytes, kBytes, full);
   }
 
   QJ_DEVICE PackedTile(const u8* bytes, const WeightMatrix& /*matrix*/, int /*k_tile*/, int lane)
@@ -72,24 +64,20 @@ class UnpackedTile {
   QJ_DEVICE static i64 row_tile_bytes(const WeightMatrix& matrix) { return i64{matrix.row_bytes} * kTileRows; }
 
   /// Whatever lies past the end of a row or of the matrix arrives as zeros, and is not read.
-  template <int kCount, bool /*kStreaming*/>
-  QJ_DEVICE static void fetch(u8* to, const WeightMatrix& matrix, TileIndex first, int lane, Barrier& full) {
+  template <bool /*kStreaming*/>
+  QJ_DEVICE static void fetch(u8* to, const WeightMatrix& matrix, TileIndex index, int lane, Barrier& full) {
     constexpr int kLanes = 8;  // to a row, which covers a cache line
-    constexpr int kRows = kWarpSize / kLanes;
+    const u8* const rows = matrix.bytes + index.row_tile * row_tile_bytes(matrix);
     QJ_UNROLL
-    for (int i = 0; i < kCount; ++i) {
-      const int first_row = static_cast<int>(first.below(i, matrix)) * kTileRows;
-      const u8* const rows = matrix.bytes + i64{first_row} * matrix.row_bytes;
+    for (int first_row = 0; first_row < kTileRows; first_row += kWarpSize / kLanes) {
+      const int row = first_row + lane / kLanes;
+      const int from = (start(matrix, row, index.k_tile) & ~15) + lane % kLanes * 16;
+      const int bytes = lesser(row + 1, matrix.rows - index.row_tile * kTileRows) * matrix.row_bytes - from;
       QJ_UNROLL
-      for (int row = lane / kLanes, left = kTileRows; left > 0; row += kRows, left -= kRows) {
-        const int from = (start(matrix, row, first.k_tile) & ~15) + lane % kLanes * 16;
-        const int bytes = lesser(row + 1, matrix.rows - first_row) * matrix.row_bytes - from;
-        QJ_UNROLL
-        for (int piece = 0; piece < kPieces; piece += kLanes)
-          if (piece + kLanes <= kPieces || piece + lane % kLanes < kPieces)
-            copy_16(to + i * kBytes + line(row) + (piece + lane % kLanes) * 16, rows + from + piece * 16,
-                    lesser(greater(bytes - piece * 16, 0), 16));
-      }
+      for (int piece = 0; piece < kPieces; piece += kLanes)
+        if (piece + kLanes <= kPieces || piece + lane % kLanes < kPieces)
+          copy_16(to + line(row) + (piece + lane % kLanes) * 16, rows + from + piece * 16,
+                  lesser(greater(bytes - piece * 16, 0), 16));
     }
     barrier_arrive_after_copies(full);
   }

@@ -11,21 +11,23 @@
 
 namespace qj::gpu {
 
-/// Plan: Out, kTokens, kNarrowTokens, kGroups (of four consumer warps), kSlabs (tiles of rows to a warp), kOverlap,
-/// kStages and kStageChunks (of activations), kDepth (of weights), kThreads, kConsumerRegisters (0 leaves every warp
-/// with what it has), kProducerRegisters and kSharedBytes.
+/// Plan: Out, kTokens, kNarrowTokens, kGroups (of four consumer warps), kOverlap, kStages and kStageChunks (of
+/// activations), kDepth (of weights), kThreads, kConsumerRegisters (0 leaves every warp with what it has),
+/// kProducerRegisters and kSharedBytes.
 template <class Weights, class Plan>
 struct Wgmma {
   static constexpr int kWarps = Plan::kGroups * 4;
   static constexpr int kTileChunks = Weights::kTileK / kChunkK;
-  static constexpr int kChunkBytes = Plan::kTokens * kChunkK * sizeof(Half);
+  // Activations come in boxes as wide as a narrow tile. A wide tile takes one or two.
+  static constexpr int kBoxes = Plan::kTokens / Plan::kNarrowTokens;
+  static constexpr int kBoxBytes = Plan::kNarrowTokens * kChunkK * sizeof(Half);
   static_assert(kTileChunks % Plan::kStageChunks == 0);
 
-  // With tiles this narrow there is one tile of tokens, so each weight is read once.
-  using Ring = WeightRing<typename Weights::Tile, Plan::kDepth, Plan::kSlabs, (Plan::kTokens < 128)>;
+  // With tiles this narrow there is seldom more than one tile of tokens, so each weight is read once.
+  using Ring = WeightRing<typename Weights::Tile, Plan::kDepth, (Plan::kTokens < 128)>;
 
   struct Shared {
-    alignas(1024) u8 activations[Plan::kStages][Plan::kStageChunks][kChunkBytes];
+    alignas(1024) u8 activations[Plan::kStages][Plan::kStageChunks][kBoxes][kBoxBytes];
     typename Ring::Storage rings[kWarps];
     Barrier full[Plan::kStages];
     Barrier free[Plan::kStages + 1];  // the spare one is released before the first stage, to save a test
@@ -38,8 +40,8 @@ struct Wgmma {
   QJ_DEVICE static Segment segment_after(const Schedule& schedule, Segment done) {
     return schedule.after(done, block_index(), block_count());
   }
-  QJ_DEVICE static int first_row_tile(const Schedule& schedule, Segment segment, int warp) {
-    return (schedule.place(segment.tile).panel * kWarps + warp) * Plan::kSlabs;
+  QJ_DEVICE static int row_tile(const Schedule& schedule, Segment segment, int warp) {
+    return schedule.place(segment.tile).panel * kWarps + warp;
   }
 
   /// A warp's weight tiles, through all of its block's segments.
@@ -58,7 +60,7 @@ struct Wgmma {
    private:
     QJ_DEVICE void enter(Segment segment) {
       rest_ = segment;
-      row_tile_ = lesser(first_row_tile(arguments_.schedule, segment, warp_), arguments_.weights.row_tiles - 1);
+      row_tile_ = lesser(row_tile(arguments_.schedule, segment, warp_), arguments_.weights.row_tiles - 1);
     }
 
     const MatmulArguments& arguments_;
@@ -73,15 +75,18 @@ struct Wgmma {
     prefetch_map(arguments.staged);
     for (Segment segment = first_segment(schedule); !segment.empty(); segment = segment_after(schedule, segment)) {
       const int token = schedule.place(segment.tile).token_tile * Plan::kTokens;
+      const int boxes = schedule.narrow(segment.tile) ? 1 : kBoxes;
       await_previous_kernel();
       QJ_NO_UNROLL
       for (int chunk = segment.k * kTileChunks; chunk < segment.k_end * kTileChunks; chunk += Plan::kStageChunks) {
         Barrier& full = shared.full[cursor.stage];
         barrier_wait(shared.free[cursor.stage], cursor.lap ^ 1);
-        barrier_arrive_expecting(full, Plan::kStageChunks * kChunkBytes);
+        barrier_arrive_expecting(full, Plan::kStageChunks * boxes * kBoxBytes);
         QJ_UNROLL
-        for (int i = 0; i < Plan::kStageChunks; ++i)
-          copy_box(shared.activations[cursor.stage][i], arguments.staged, (chunk + i) * kChunkK, token, full);
+        for (int i = 0; i < Plan::kStageChunks * kBoxes; ++i)
+          if (i % kBoxes < boxes)
+            copy_box(shared.activations[cursor.stage][i / kBoxes][i % kBoxes], arguments.staged,
+                     (chunk + i / kBoxes) * kChunkK, token + i % kBoxes * Plan::kNarrowTokens, full);
         cursor.advance();
       }
     }
@@ -107,10 +112,10 @@ struct Wgmma {
       ring_.fetch_rest(source_, Pace::in_turns(shared_.full[0], arguments_.pace, warp_, kWarps));
       for (Segment segment = first_segment(schedule); !segment.empty(); segment = segment_after(schedule, segment)) {
         const int first_token = schedule.place(segment.tile).token_tile * Plan::kTokens;
-        const int first_row = first_row_tile(schedule, segment, warp_) * kTileRows;
+        const int first_row = row_tile(schedule, segment, warp_) * kTileRows;
         await_previous_kernel();
         load_token_factors(first_token);
-        if (Plan::kNarrowTokens < Plan::kTokens && schedule.narrow(segment.tile))
+        if (kBoxes > 1 && schedule.narrow(segment.tile))
           multiply<Plan::kNarrowTokens>(segment);
         else
           multiply<Plan::kTokens>(segment);
@@ -122,13 +127,10 @@ struct Wgmma {
     }
 
    private:
-    // Sum 4 * i + j of a slab belongs to token 8 * i + 2 * t + j % 2, and to the thread's even row if j < 2.
-    static constexpr int kSlabSums = Plan::kTokens / 2;
     // A fragment's registers are in use until its MMA ends, so overlapping takes a loop that holds two sets of them.
-    static constexpr int kInFlight = kTileChunks * Plan::kSlabs > 1 ? Plan::kOverlap : 0;
+    static constexpr int kInFlight = kTileChunks > 1 ? Plan::kOverlap : 0;
     // With two binades to spare, a row seldom outgrows the gain that its first tile sets.
     using Gain = RowGain<Weights, 2>;
-    using Decoder = typename Weights::Decoder;
 
     /// Loads them a lane to a token, long before the epilogue needs them.
     QJ_DEVICE void load_token_factors(int first_token) {
@@ -141,34 +143,27 @@ struct Wgmma {
     /// Leaves in sums_ the segment's products with the first kWidth staged tokens.
     template <int kWidth>
     QJ_DEVICE void multiply(Segment segment) {
-      Gain gains[Plan::kSlabs];
+      Gain gain;
       QJ_UNROLL
       for (float& sum : sums_) sum = 0;
 
       QJ_NO_UNROLL
       for (int k_tile = segment.k; k_tile < segment.k_end; ++k_tile) {
         ring_.wait();
-        Decoder decoders[2] = {decoder(0, k_tile), decoder(Plan::kSlabs - 1, k_tile)};
-        QJ_UNROLL
-        for (int slab = 0; slab < Plan::kSlabs; ++slab) {
-          const Float2 peak = decoders[slab].peak();
-          if (any_lane(gains[slab].overflows(peak))) {
-            drain();
-            scale_rows(slab, gains[slab].make_room(peak));
-          }
-          decoders[slab].set_gain(gains[slab].gain());
+        typename Weights::Decoder decoder(ring_.tile(k_tile), shared_.codebook.words());
+        if (any_lane(gain.overflows(decoder.peak()))) {
+          drain();
+          scale_rows(gain.make_room(decoder.peak()));
         }
+        decoder.set_gain(gain.gain());
         for_each_chunk<kTileChunks>([&](auto chunk) {
           constexpr int kInStage = decltype(chunk)::kValue % Plan::kStageChunks;
-          QJ_UNROLL
-          for (int slab = 0; slab < Plan::kSlabs; ++slab) {
-            Fragment weights[kChunkSteps];
-            decoders[slab].decode(chunk, weights);
-            if (kInStage == 0 && slab == 0) barrier_wait(shared_.full[cursor_.stage], cursor_.lap);
-            start_chunk<kWidth>(slab, weights, cursor_.stage * Plan::kStageChunks + kInStage);
-            wgmma_wait<kInFlight>();
-            if (kInStage == 0 && slab == 0) release_last_stage();
-          }
+          Fragment weights[kChunkSteps];
+          decoder.decode(chunk, weights);
+          if (kInStage == 0) barrier_wait(shared_.full[cursor_.stage], cursor_.lap);
+          start_chunk<kWidth>(weights, cursor_.stage * Plan::kStageChunks + kInStage);
+          wgmma_wait<kInFlight>();
+          if (kInStage == 0 && lane_ == 0) barrier_arrive(shared_.free[last_stage_]);
           if (kInStage == Plan::kStageChunks - 1) {
             last_stage_ = cursor_.stage;
             cursor_.advance();
@@ -178,30 +173,20 @@ struct Wgmma {
       }
 
       drain();
-      QJ_UNROLL
-      for (int slab = 0; slab < Plan::kSlabs; ++slab) scale_rows(slab, gains[slab].factor());
-    }
-
-    [[nodiscard]] QJ_DEVICE Decoder decoder(int slab, int k_tile) const {
-      static_assert(Plan::kSlabs <= 2);
-      return Decoder(ring_.tile(slab, k_tile), shared_.codebook.words());
+      scale_rows(gain.factor());
     }
 
     template <int kWidth>
-    QJ_DEVICE void start_chunk(int slab, Fragment (&weights)[kChunkSteps], u32 chunk) {
+    QJ_DEVICE void start_chunk(Fragment (&weights)[kChunkSteps], u32 chunk) {
       QJ_UNROLL
       for (int i = 0; i < kChunkSteps * 4; ++i) pin(weights[i / 4][i % 4]);
-      auto& sums = reinterpret_cast<float(&)[kWidth / 2]>(sums_[slab * kSlabSums]);
-      const u64 tile = first_chunk_ + chunk * (kChunkBytes / 16);
+      const u64 tile = first_chunk_ + chunk * (kBoxes * kBoxBytes / 16);
       wgmma_fence();
       QJ_UNROLL
       for (int step = 0; step < kChunkSteps; ++step)
-        wgmma<kWidth>(sums, weights[step], tile + step * kStepK * sizeof(Half) / 16);
+        wgmma<kWidth>(reinterpret_cast<float(&)[kWidth / 2]>(sums_), weights[step],
+                      tile + step * kStepK * sizeof(Half) / 16);
       wgmma_commit();
-    }
-
-    QJ_DEVICE void release_last_stage() {
-      if (lane_ == 0) barrier_arrive(shared_.free[last_stage_]);
     }
 
     QJ_DEVICE void drain() {
@@ -210,22 +195,17 @@ struct Wgmma {
       for (float& sum : sums_) pin(sum);
     }
 
-    QJ_DEVICE void scale_rows(int slab, Float2 factor) {
+    QJ_DEVICE void scale_rows(Float2 factor) {
       QJ_UNROLL
-      for (int i = 0; i < kSlabSums; ++i) sums_[slab * kSlabSums + i] *= i % 4 < 2 ? factor.x : factor.y;
+      for (int i = 0; i < Plan::kTokens / 2; ++i) sums_[i] *= i % 4 < 2 ? factor.x : factor.y;
     }
 
     QJ_DEVICE void leave_partial_sums(Segment segment, int tokens) {
-      Vector<float, 4>* const mine =
-          arguments_.partial.slot(block_index(), segment.k == 0) + warp_ * Plan::kSlabs * kWarpSize + lane_;
+      Vector<float, 4>* const mine = arguments_.partial.slot(block_index(), segment.k == 0) + warp_ * kWarpSize + lane_;
       QJ_UNROLL
       for (int i = 0; i < Plan::kTokens / 8; ++i) {
         if (i * 8 >= tokens) break;
-        QJ_UNROLL
-        for (int slab = 0; slab < Plan::kSlabs; ++slab) {
-          const float* const sums = sums_ + slab * kSlabSums + 4 * i;
-          mine[(i * kWarps * Plan::kSlabs + slab) * kWarpSize] = {{sums[0], sums[1], sums[2], sums[3]}};
-        }
+        mine[i * kWarps * kWarpSize] = {{sums_[4 * i], sums_[4 * i + 1], sums_[4 * i + 2], sums_[4 * i + 3]}};
       }
     }
 
@@ -235,26 +215,18 @@ struct Wgmma {
       u32 lane = lane_;
       pin(lane);  // or all that follows from it is worked out before the main loop, and held in registers
       const int own = static_cast<int>(lane % 4 * 2);
-      const auto writer = [&](int slab) {
-        return PairWriter<typename Plan::Out>(
-            arguments_.y, first_row + slab * kTileRows + static_cast<int>(lane / 4 * 2), arguments_.weights.rows);
-      };
-      const PairWriter<typename Plan::Out> writers[2] = {writer(0), writer(Plan::kSlabs - 1)};
+      const PairWriter<typename Plan::Out> writer(arguments_.y, first_row + static_cast<int>(lane / 4 * 2),
+                                                  arguments_.weights.rows);
       QJ_UNROLL
       for (int token = 0; token < Plan::kTokens; token += 4 * kBatch) {
-        float factors[kBatch];
+        Float2 pairs[kBatch];
         QJ_UNROLL
-        for (int i = 0; i < kBatch; ++i)
-          factors[i] = shuffle(token_factors_[token / kWarpSize], token % kWarpSize + offset(i) + own);
-        QJ_UNROLL
-        for (int slab = 0; slab < Plan::kSlabs; ++slab) {
-          const float* const sums = sums_ + slab * kSlabSums + token / 2;
-          Float2 pairs[kBatch];
-          QJ_UNROLL
-          for (int i = 0; i < kBatch; ++i)
-            pairs[i] = Float2{sums[i / 2 * 4 + i % 2], sums[i / 2 * 4 + i % 2 + 2]} * factors[i];
-          writers[slab].write(pairs, first_token + token + own, offset, arguments_.x.tokens);
+        for (int i = 0; i < kBatch; ++i) {
+          const float* const sums = sums_ + token / 2 + i / 2 * 4 + i % 2;
+          pairs[i] = Float2{sums[0], sums[2]} *
+                     shuffle(token_factors_[token / kWarpSize], token % kWarpSize + offset(i) + own);
         }
+        writer.write(pairs, first_token + token + own, offset, arguments_.x.tokens);
       }
     }
 
@@ -268,7 +240,8 @@ struct Wgmma {
     RingCursor<Plan::kStages> cursor_;
     int last_stage_ = Plan::kStages;
     float token_factors_[divide_up(Plan::kTokens, kWarpSize)];
-    float sums_[Plan::kSlabs * kSlabSums];
+    // Sum 4 * i + j belongs to token 8 * i + 2 * t + j % 2, and to the thread's even row if j < 2.
+    float sums_[Plan::kTokens / 2];
   };
 
   QJ_DEVICE static void run(const MatmulArguments& arguments) {

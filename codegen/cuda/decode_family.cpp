@@ -18,21 +18,15 @@ struct Parameters {
   int depth;  // of each warp's ring
 };
 
-/// The sums of a panel take this much of shared memory at most.
-constexpr int kSumsBytes = 40 << 10;
-
 class DecodePlan final : public Plan {
  public:
-  DecodePlan(const Workload& workload, std::shared_ptr<const Decoder> decoder, Parameters parameters)
+  DecodePlan(const Workload& workload, Decoder decoder, Parameters parameters)
       : workload_(workload), decoder_(std::move(decoder)), p_(parameters) {}
 
-  [[nodiscard]] std::string text() const override {
-    return fmt::format("decode tokens={} warps={} panel={} depth={}", p_.tokens, p_.warps, p_.panel, p_.depth);
-  }
+  [[nodiscard]] std::string text() const override { return fmt::format("decode tokens={}", p_.tokens); }
 
   [[nodiscard]] std::string kernel_name() const override {
-    return fmt::format("decode_{}_k{}_t{}w{}p{}d{}", decoder_->name, workload_.problem.k, p_.tokens, p_.warps, p_.panel,
-                       p_.depth);
+    return fmt::format("decode_{}_k{}_t{}", decoder_.name, workload_.problem.k, p_.tokens);
   }
 
   [[nodiscard]] Program program() const override {
@@ -40,7 +34,7 @@ class DecodePlan final : public Plan {
     const int threads = p_.warps * gpu::kWarpSize;
     return assemble({.name = kernel_name(),
                      .header = "decode.cuh",
-                     .definitions = decoder_->source,
+                     .definitions = decoder_.source,
                      .plan = element_alias("In", problem.input) + element_alias("Out", problem.output) +
                              constants({{"kK", static_cast<int>(problem.k)},
                                         {"kTokens", p_.tokens},
@@ -71,20 +65,21 @@ class DecodePlan final : public Plan {
 
   [[nodiscard]] double cost(int tokens, int processors) const override {
     // Fitted to an H100.
-    constexpr double kStartAndFinish = 3700;
-    constexpr double kPerInstruction = 7;   // four warps take turns, and seldom keep a quarter more than half busy
-    constexpr double kPerTokenTile = 1000;  // waiting for one k tile of one token, and converting it
+    constexpr double kStartAndFinish = 1600;
+    constexpr double kPerInstruction = 0.53;  // of any warp; the four quarters are about half busy
+    constexpr double kPerConversion = 92;     // of any warp's k tile of activations
 
     const gpu::EvenPanels panels = launch(tokens, processors, 1).panels;
     const int waves = ceil_div(panels.tiles, processors);
     const int rows = panels.row_tiles(0);
-    const int tiles = ceil_div(rows * workload_.k_tiles(), p_.warps);
-    const double token_tiles = (static_cast<double>(tiles - 1) / rows + 1) * p_.tokens;
-    const double work = tiles * decoder_->instructions * kPerInstruction + token_tiles * kPerTokenTile;
+    const int warp_tiles = ceil_div(rows * workload_.k_tiles(), p_.warps);
+    const double conversions = p_.warps * (static_cast<double>(warp_tiles - 1) / rows + 1);
+    const double work = kStartAndFinish + kPerInstruction * p_.warps * warp_tiles * decoder_.instructions +
+                        kPerConversion * conversions;
     // L2 serves the activations, and the weights if several blocks want them.
     const double l2_bytes =
-        p_.warps * token_tiles * workload_.tile.k() * bytes_of(workload_.problem.input) +
-        (panels.token_tiles.value() > 1 ? 1.0 * rows * workload_.k_tiles() * decoder_->tile_bytes : 0);
+        conversions * p_.tokens * workload_.tile.k() * bytes_of(workload_.problem.input) +
+        (panels.token_tiles.value() > 1 ? 1.0 * rows * workload_.k_tiles() * decoder_.tile_bytes : 0);
     const double feed = overlapped(workload_.weight_clocks(processors),
                                    waves * l2_bytes / workload_.architecture.l2_bytes_per_clock, 4);
     return overlapped(waves * work, kStartAndFinish + feed, 6);
@@ -92,25 +87,35 @@ class DecodePlan final : public Plan {
 
  private:
   const Workload& workload_;
-  std::shared_ptr<const Decoder> decoder_;
+  Decoder decoder_;
   Parameters p_;
 };
 
-Plans candidates(const Workload& workload) {
-  constexpr int kWarps = 16;  // the most that leaves each thread the 128 registers that decoding takes
+/// A block has its multiprocessor to itself, and shares out all its registers and shared memory.
+Parameters fit_block(const Workload& workload, const Decoder& decoder, int tokens) {
   // Enough to keep memory busy while a warp works on a tile. More makes every other access wait longer.
   constexpr double kRingsBytes = 112 << 10;
+  constexpr int kPaddingBytes = 256;  // and barriers
+  // Four tokens' activations take more registers than 16 warps can have.
+  const int warps = tokens < 4 ? 16 : 12;
+  const int depth = std::max(static_cast<int>(std::lround(kRingsBytes / (warps * decoder.tile_bytes))), 2);
+  const int warp_bytes = (workload.architecture.shared_bytes - kReservedSharedBytes - decoder.codebook_bytes) / warps;
+  const int sums_bytes = warp_bytes - depth * decoder.tile_bytes - 2 * tokens * workload.tile.k() - kPaddingBytes;
+  return {.tokens = tokens,
+          .warps = warps,
+          .panel = sums_bytes / (gpu::kTileRows * tokens * static_cast<int>(sizeof(float))),
+          .depth = depth};
+}
+
+Plans candidates(const Workload& workload) {
   Plans plans;
   for (const int tokens : {1, 2, 4}) {
+    // A section of a tile is whole MMA steps, and whole runs of a quad.
     const int sections = 8 / tokens;
     if (workload.tile.k() / sections < std::max(gpu::kStepK, 4 * workload.tile.run())) continue;
-    const auto decoder = std::make_shared<const Decoder>(factored_decoder(workload.problem, sections));
-    const Parameters parameters{
-        .tokens = tokens,
-        .warps = kWarps,
-        .panel = kSumsBytes / (kWarps * gpu::kTileRows * tokens * static_cast<int>(sizeof(float))),
-        .depth = std::max(static_cast<int>(std::lround(kRingsBytes / (kWarps * decoder->tile_bytes))), 2)};
-    plans.push_back(std::make_unique<DecodePlan>(workload, decoder, parameters));
+    Decoder decoder = factored_decoder(workload.problem, sections);
+    const Parameters parameters = fit_block(workload, decoder, tokens);
+    plans.push_back(std::make_unique<DecodePlan>(workload, std::move(decoder), parameters));
   }
   return plans;
 }

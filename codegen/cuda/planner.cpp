@@ -17,6 +17,8 @@ std::set<std::string> words(const std::string& text) {
   return {std::istream_iterator<std::string>(in), {}};
 }
 
+int planned(std::int64_t tokens) { return static_cast<int>(std::clamp<std::int64_t>(tokens, 1, kMostPlannedTokens)); }
+
 /// The index of the cheapest of `items`, and the first of equals.
 template <class Items, class Cost>
 int cheapest(const Items& items, Cost cost) {
@@ -43,17 +45,17 @@ Planner::Planner(const Problem& problem, const Architecture& architecture, std::
   choose_kernels();
 }
 
-std::vector<const Plan*> Planner::ranked(int tokens, int processors) const {
+std::vector<const Plan*> Planner::ranked(std::int64_t tokens, int processors) const {
   std::vector<std::pair<double, const Plan*>> costed;
-  for (const auto& plan : candidates_) costed.emplace_back(plan->cost(tokens, processors), plan.get());
+  for (const auto& plan : candidates_) costed.emplace_back(plan->cost(planned(tokens), processors), plan.get());
   std::ranges::stable_sort(costed, {}, [](const auto& item) { return item.first; });
   std::vector<const Plan*> plans(costed.size());
   std::ranges::transform(costed, plans.begin(), [](const auto& item) { return item.second; });
   return plans;
 }
 
-int Planner::best_option(int tokens, int processors) const {
-  return cheapest(options_, [&](const Option& option) { return option.plan->cost(tokens, processors); });
+int Planner::best_option(std::int64_t tokens, int processors) const {
+  return cheapest(options_, [&](const Option& option) { return option.plan->cost(planned(tokens), processors); });
 }
 
 void Planner::choose_kernels() {
@@ -61,7 +63,7 @@ void Planner::choose_kernels() {
   // if that gains enough over those already chosen.
   constexpr std::array kTokenCounts{1, 4096, 2048, 512, 2, 4, 8, 16, 32, 64, 128, 256, 1024, 48, 96, 192, 384, 768};
   constexpr double kWorthwhileGain = 1.02;
-  const int processors = workload_->architecture.typical.processors;
+  const int processors = workload_->architecture.typical_processors;
   for (const int tokens : kTokenCounts) {
     const auto cost = [&](const auto& plan) { return plan->cost(tokens, processors); };
     const Plan* const best = candidates_[cheapest(candidates_, cost)].get();

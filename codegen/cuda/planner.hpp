@@ -2,6 +2,7 @@
 // card, the plan among them for each token count.
 #pragma once
 
+#include <cstdint>
 #include <memory>
 #include <string>
 #include <string_view>
@@ -11,6 +12,9 @@
 
 namespace qj::cuda {
 
+/// From here on there are so many waves that one plan serves.
+inline constexpr std::int64_t kMostPlannedTokens = 32768;
+
 class Planner {
  public:
   /// `wanted` is empty, or some words of a plan's text. Only plans that have them all are then considered.
@@ -18,7 +22,7 @@ class Planner {
 
   [[nodiscard]] const Workload& workload() const { return *workload_; }
   /// Every candidate, best first.
-  [[nodiscard]] std::vector<const Plan*> ranked(int tokens, int processors) const;
+  [[nodiscard]] std::vector<const Plan*> ranked(std::int64_t tokens, int processors) const;
 
   /// One plan for each of the kernels to compile.
   [[nodiscard]] const std::vector<const Plan*>& kernels() const { return kernels_; }
@@ -31,7 +35,7 @@ class Planner {
   /// Every plan that runs one of those kernels.
   [[nodiscard]] const std::vector<Option>& options() const { return options_; }
   /// An index into options().
-  [[nodiscard]] int best_option(int tokens, int processors) const;
+  [[nodiscard]] int best_option(std::int64_t tokens, int processors) const;
 
  private:
   void choose_kernels();

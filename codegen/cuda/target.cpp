@@ -12,7 +12,7 @@ std::span<const Architecture> architectures() {
                    .bulk_copies = true,
                    .wgmma = true,
                    .shared_bytes = 228 << 10,
-                   .typical = {.processors = 132, .l2_bytes = 50 << 20},
+                   .typical_processors = 132,
                    .memory_bytes_per_clock = 13,
                    .l2_bytes_per_clock = 28,
                    .tensor_products_per_clock = 2048},

@@ -1,17 +1,10 @@
 // What a GPU can do. Code asks about a capability, never about a card's number.
 #pragma once
 
-#include <cstdint>
 #include <span>
 #include <string_view>
 
 namespace qj::cuda {
-
-/// The amounts in which cards of one architecture differ. They choose among kernels, and never shape one.
-struct Capacity {
-  int processors;
-  std::int64_t l2_bytes;
-};
 
 /// An architecture and a problem fix the set of kernels.
 struct Architecture {
@@ -20,8 +13,8 @@ struct Architecture {
   int minor;
   bool bulk_copies;  // and mbarriers that count bytes, and overlapped launches
   bool wgmma;
-  int shared_bytes;  // of one multiprocessor, which also keeps kReservedSharedBytes for each block
-  Capacity typical;  // the card for which the set of kernels is chosen
+  int shared_bytes;        // of one multiprocessor, which also keeps kReservedSharedBytes for each block
+  int typical_processors;  // of the card for which the set of kernels is chosen
   // Rates per multiprocessor and clock, for the cost model.
   double memory_bytes_per_clock;
   double l2_bytes_per_clock;

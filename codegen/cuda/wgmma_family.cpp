@@ -8,6 +8,7 @@
 #include "codegen/cuda/plan.hpp"
 #include "codegen/cuda/programs.hpp"
 #include "codegen/cuda/source.hpp"
+#include "templates/arguments.cuh"
 
 namespace qj::cuda {
 namespace {
@@ -30,11 +31,9 @@ int block_shared_bytes(const Architecture& architecture) {
 struct Parameters {
   int tokens;  // in a tile
   int groups;  // of consumer warps
-  int slabs;   // tiles of rows to a warp
   int split;   // the most parts that a tile of the last, partial wave is cut into; or kStream, for equal shares
 
   [[nodiscard]] int warps() const { return groups * kGroupWarps; }
-  [[nodiscard]] int row_tiles() const { return warps() * slabs; }
   /// Only wide tiles are often repeated along the tokens, and so have a last one to narrow.
   [[nodiscard]] int narrow_tokens() const { return tokens >= 128 ? tokens / 2 : tokens; }
   /// Narrow tiles put several chunks behind one barrier.
@@ -43,10 +42,10 @@ struct Parameters {
   }
   /// Whether a warp decodes while its own MMAs run. With enough other warps, the registers are better saved.
   [[nodiscard]] bool overlap() const { return groups <= 2 || (groups == 3 && tokens > 64); }
-  /// A consumer's sums, its decoders' state, and all else, with some to spare.
+  /// A consumer's sums, its decoder's state, and all else, with some to spare.
   [[nodiscard]] int wanted_registers() const {
-    const int others = tokens > 32 ? 64 : 56;
-    return round_up(slabs * (tokens / 2 + 16) + (overlap() ? 96 : others), 8);
+    const int others = tokens > 32 ? 80 : 72;
+    return round_up(tokens / 2 + (overlap() ? 112 : others), 8);
   }
   /// What consumers can have once a whole group of producers has given up the rest.
   [[nodiscard]] int most_registers() const {
@@ -62,11 +61,13 @@ struct Rings {
 
   Rings(const Workload& workload, const Decoder& decoder, const Parameters& p) {
     constexpr int kBarrierBytes = 2048;
+    constexpr int kMostWeightBytes = 176 << 10;
     const int bytes = block_shared_bytes(workload.architecture) - decoder.codebook_bytes - kBarrierBytes;
-    const int weight_bytes = p.row_tiles() * decoder.tile_bytes;
+    const int weight_bytes = p.warps() * decoder.tile_bytes;
     // Few tokens are bound by memory, and fetch what they can while the activations are staged. For more, early
     // weights would only hold up the staging. Activations get the rest.
-    depth = std::clamp(((p.tokens <= 32 ? 112 : 64) << 10) / weight_bytes, 2, 6);
+    const int wanted = std::max((64 << 10) / weight_bytes, p.tokens <= 32 ? 4 : 2);
+    depth = std::clamp(std::min(wanted, kMostWeightBytes / weight_bytes), 2, 6);
     stages =
         std::min((bytes - depth * weight_bytes) / (p.stage_chunks(workload.tile) * p.tokens * gpu::kChunkK * 2), 8);
   }
@@ -88,17 +89,17 @@ class WgmmaPlan final : public Plan {
       : workload_(workload),
         decoder_(std::move(decoder)),
         p_(parameters),
-        panels_(ceil_div(workload.row_tiles(), p_.row_tiles())),
+        panels_(ceil_div(workload.row_tiles(), p_.warps())),
         k_tiles_(workload.k_tiles()),
-        pace_(static_cast<int>(2 * p_.slabs * decoder_->tile_bytes / workload.architecture.memory_bytes_per_clock)) {}
+        pace_(static_cast<int>(1.5 * decoder_->tile_bytes / workload.architecture.memory_bytes_per_clock)) {}
 
   [[nodiscard]] std::string text() const override {
-    return fmt::format("wgmma tokens={} groups={} slabs={} split={}", p_.tokens, p_.groups, p_.slabs,
+    return fmt::format("wgmma tokens={} groups={} split={}", p_.tokens, p_.groups,
                        p_.split == kStream ? "stream" : std::to_string(p_.split));
   }
 
   [[nodiscard]] std::string kernel_name() const override {
-    return fmt::format("wgmma_{}_t{}g{}s{}", decoder_->name, p_.tokens, p_.groups, p_.slabs);
+    return fmt::format("wgmma_{}_t{}g{}", decoder_->name, p_.tokens, p_.groups);
   }
 
   [[nodiscard]] Program program() const override {
@@ -114,7 +115,6 @@ class WgmmaPlan final : public Plan {
                              constants({{"kTokens", p_.tokens},
                                         {"kNarrowTokens", p_.narrow_tokens()},
                                         {"kGroups", p_.groups},
-                                        {"kSlabs", p_.slabs},
                                         {"kOverlap", p_.overlap() ? 1 : 0},
                                         {"kStages", rings.stages},
                                         {"kStageChunks", p_.stage_chunks(workload_.tile)},
@@ -129,7 +129,9 @@ class WgmmaPlan final : public Plan {
   }
 
   [[nodiscard]] Needs needs() const override {
-    return {.staged_tokens = p_.tokens, .split_row_tiles = p_.split == 1 ? 0 : p_.row_tiles()};
+    return {.staged_tokens = p_.tokens,
+            .box_tokens = p_.narrow_tokens(),
+            .split_row_tiles = p_.split == 1 ? 0 : p_.warps()};
   }
 
   [[nodiscard]] Launch launch(int tokens, int processors, int max_blocks) const override {
@@ -148,67 +150,67 @@ class WgmmaPlan final : public Plan {
   }
 
   [[nodiscard]] double cost(int tokens, int processors) const override {
-    // Fitted to an H100.
-    constexpr double kStart = 5200;    // from the last kernel's end, through staging, to the first MMA
-    constexpr double kCrowded = 1800;  // blocks that start late, for want of registers beside a staging block
-    constexpr double kReduce = 2350;
-    constexpr double kBytesReduced = 13;  // to a multiprocessor and clock
-    constexpr double kPowerShare = 0.35;  // the clock is held to a power limit, so idle multiprocessors speed the rest
-    constexpr double kIdleMemory = 0.3;   // though they fetch nothing
-    constexpr double kStagedBytes = 3.6;  // of each activation, as if all came from memory
-    constexpr double kUnsharedReads = 0.3;  // activations that blocks at different k no longer find in L2
+    // Fitted to an H100, like the constants below.
+    constexpr double kStart = 4900;       // from the last kernel's end, through staging, to the first MMA
+    constexpr double kCrowded = 1200;     // blocks start late if they do not fit beside a staging block
+    constexpr double kStagedBytes = 3.8;  // of each activation, as if all came from memory
+    constexpr double kPowerShare = 0.3;   // the clock is held to a power limit, so idle multiprocessors speed the rest
+    constexpr double kIdleMemory = 0.25;  // though they fetch nothing
+    constexpr double kWrittenPerClock = 48;
 
-    const Architecture& architecture = workload_.architecture;
+    // Work is counted in k tiles of a wide tile: the busiest block's, and the average block's.
     const gpu::Schedule schedule = launch(tokens, processors, processors).schedule;
-    const double activations = static_cast<double>(tokens) * static_cast<double>(workload_.problem.k);
-    const double chunk_bytes = 2.0 * p_.tokens * workload_.tile.k();
-    const double tile_bytes = 4.0 * p_.row_tiles() * gpu::kTileRows * std::min(p_.tokens, tokens);
-    const bool split = schedule.split_tiles() > 0;
-    const bool ragged = split && k_tiles_ * gpu::Schedule::kWideCost % schedule.share() != 0;
-
-    // The busiest block's way through its whole tiles and its share, and the average block's.
-    const double narrow = unit_clocks(p_.narrow_tokens()) / unit_clocks(p_.tokens);
+    const double unit = unit_clocks(p_.tokens);
+    const double narrow = unit_clocks(p_.narrow_tokens()) / unit;
     const int waves = ceil_div(schedule.whole_tiles(), processors);
     const int wide_waves = ceil_div(std::min(schedule.wide_tiles(), schedule.whole_tiles()), processors);
-    const double whole_units = (wide_waves + narrow * (waves - wide_waves)) * k_tiles_;
-    const double shared_units =
-        split ? std::ceil(schedule.share() /
-                          (schedule.wide_tiles() > 0 ? gpu::Schedule::kWideCost : gpu::Schedule::kNarrowCost / narrow))
-              : 0;
-    const int narrow_tiles = schedule.whole_tiles() + schedule.split_tiles() - schedule.wide_tiles();
-    const double mean_units = (schedule.wide_tiles() + narrow * narrow_tiles) * k_tiles_ / processors;
-
-    const double feed = (chunk_bytes + p_.row_tiles() * decoder_->tile_bytes) / architecture.l2_bytes_per_clock;
-    const double unshared =
-        ragged ? kUnsharedReads * std::min(2 * activations / static_cast<double>(architecture.typical.l2_bytes), 1.0)
-               : 0;
-    const double unit = overlapped(unit_clocks(p_.tokens), feed, 4);
-    const double shared_unit =
-        overlapped(unit_clocks(p_.tokens), feed + unshared * chunk_bytes / architecture.memory_bytes_per_clock, 4);
-    const int epilogues = waves + (split ? 1 : 0) + (ragged ? 1 : 0);
+    const double shared = schedule.wide_tiles() > 0 ? ceil_div(schedule.share(), gpu::Schedule::kWideCost)
+                                                    : narrow * ceil_div(schedule.share(), gpu::Schedule::kNarrowCost);
     const double busiest =
-        whole_units * unit + shared_units * shared_unit + epilogues * tile_bytes / architecture.l2_bytes_per_clock;
-    const double compute = (1 - kPowerShare) * busiest + kPowerShare * mean_units * unit;
-    const double memory =
-        workload_.weight_clocks(processors) * (1 + kIdleMemory * (1 - mean_units / (whole_units + shared_units)));
+        (wide_waves + narrow * (waves - wide_waves)) * k_tiles_ + (schedule.split_tiles() > 0 ? shared : 0);
+    const int narrow_tiles = schedule.whole_tiles() + schedule.split_tiles() - schedule.wide_tiles();
+    const double mean = (schedule.wide_tiles() + narrow * narrow_tiles) * k_tiles_ / processors;
 
-    const int parts = schedule.shares() + (ragged ? schedule.split_tiles() : 0);
-    const double reduce = split ? kReduce + parts * tile_bytes / processors / kBytesReduced : 0;
-    return kStart + (crowded() ? kCrowded : 0) + workload_.memory_clocks(activations * kStagedBytes, processors) +
-           overlapped(compute, memory, 6) + reduce;
+    const double tile_bytes = 4.0 * p_.warps() * gpu::kTileRows * std::min(p_.tokens, tokens);
+    const double writing = (waves + parts_per_share(schedule)) * tile_bytes / kWrittenPerClock;
+    const double compute = (1 - kPowerShare) * (busiest * unit + writing) + kPowerShare * mean * unit;
+    const double memory = workload_.weight_clocks(processors) * (1 + kIdleMemory * (1 - mean / busiest));
+    const double staging =
+        workload_.memory_clocks(kStagedBytes * tokens * static_cast<double>(workload_.problem.k), processors);
+    return kStart + (crowded() ? kCrowded : 0) + staging + overlapped(compute, memory, 6) +
+           reduce_clocks(schedule, tile_bytes / processors);
   }
 
  private:
-  /// For all of a block's warps to decode and multiply one k tile. The two share the register file, and overlap poorly.
+  /// For a block to take in one k tile, decode it and multiply it by `width` tokens. Decoding and the tensor cores
+  /// share the register file, and overlap poorly.
   [[nodiscard]] double unit_clocks(int width) const {
     constexpr double kPerInstruction = 2.25;
     constexpr double kPerInstructionAlone = 3.5;  // with no other warp to fill the gaps
-    constexpr double kPerExtraSlab = 0.1;
-    const double mma = 1.05 * kGroupWarps * gpu::kTileRows * width * workload_.tile.k() /
-                       workload_.architecture.tensor_products_per_clock;
-    const double together = p_.groups * overlapped(mma, kPerInstruction * decoder_->instructions, 1.25);
-    return p_.slabs * (1 + kPerExtraSlab * (p_.slabs - 1)) *
-           overlapped(together, kPerInstructionAlone * decoder_->instructions, 4);
+    constexpr double kPerTensorClock = 1.07;
+    const Architecture& architecture = workload_.architecture;
+    const int tile_k = workload_.tile.k();
+    const double mma =
+        kPerTensorClock * kGroupWarps * gpu::kTileRows * width * tile_k / architecture.tensor_products_per_clock;
+    const double together = p_.groups * overlapped(mma, kPerInstruction * decoder_->instructions, 1.27);
+    const double feed = (2.0 * width * tile_k + p_.warps() * decoder_->tile_bytes) / architecture.l2_bytes_per_clock;
+    return overlapped(overlapped(together, kPerInstructionAlone * decoder_->instructions, 4), feed, 4);
+  }
+
+  /// A share that does not divide a tile evenly often has parts of two.
+  [[nodiscard]] int parts_per_share(const gpu::Schedule& schedule) const {
+    if (schedule.split_tiles() == 0) return 0;
+    return k_tiles_ * gpu::Schedule::kWideCost % schedule.share() == 0 ? 1 : 2;
+  }
+
+  [[nodiscard]] double reduce_clocks(const gpu::Schedule& schedule, double part_bytes_per_processor) const {
+    constexpr double kLaunch = 2300;
+    constexpr double kPerBatch = 1000;  // after the first
+    constexpr double kBytesPerClock = 12;
+    if (schedule.split_tiles() == 0) return 0;
+    const int parts = schedule.shares() + (parts_per_share(schedule) - 1) * schedule.split_tiles();
+    const int batches = ceil_div(parts, schedule.split_tiles() * gpu::kReducedAtOnce);
+    return kLaunch + (batches - 1) * kPerBatch + parts * part_bytes_per_processor / kBytesPerClock;
   }
 
   /// Whether a quarter of a multiprocessor lacks the registers for its warps of this kernel and of the staging kernel.
@@ -224,7 +226,7 @@ class WgmmaPlan final : public Plan {
   Parameters p_;
   int panels_;
   int k_tiles_;
-  int pace_;  // half of memory's rate, which leaves it room for the kernels that are finishing
+  int pace_;  // two thirds of memory's rate, which leaves it room for the kernels that are finishing
 };
 
 Plans candidates(const Workload& workload) {
@@ -232,14 +234,13 @@ Plans candidates(const Workload& workload) {
   const auto decoder = std::make_shared<const Decoder>(scaled_decoder(workload.problem));
   Plans plans;
   for (const int tokens : {8, 16, 32, 48, 64, 96, 128, 192, 256})
-    for (const auto& [groups, slabs] : {std::pair{1, 1}, {2, 1}, {3, 1}, {4, 1}, {2, 2}}) {
-      const Parameters shape{.tokens = tokens, .groups = groups, .slabs = slabs, .split = 1};
-      if (slabs > 1 && tokens < 64) continue;
+    for (const int groups : {1, 2, 3, 4}) {
+      const Parameters shape{.tokens = tokens, .groups = groups, .split = 1};
       if (shape.wanted_registers() - kSpareRegisters > shape.most_registers() ||
           Rings(workload, *decoder, shape).stages < 3)
         continue;
       for (const int split : {1, 2, 3, 4, 8, kStream})
-        plans.push_back(std::make_unique<WgmmaPlan>(workload, decoder, Parameters{tokens, groups, slabs, split}));
+        plans.push_back(std::make_unique<WgmmaPlan>(workload, decoder, Parameters{tokens, groups, split}));
     }
   return plans;
 }

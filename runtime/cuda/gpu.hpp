@@ -39,9 +39,7 @@ class Gpu {
   [[nodiscard]] Library& library() const { return *library_; }
   [[nodiscard]] const DeviceInfo& info() const { return info_; }
   [[nodiscard]] const Architecture& architecture() const { return architecture_; }
-  [[nodiscard]] Capacity capacity() const {
-    return {.processors = info_.processors, .l2_bytes = static_cast<std::int64_t>(info_.cache_bytes)};
-  }
+  [[nodiscard]] int processors() const { return info_.processors; }
 
   /// Hold the result around `launch` and `encode_map`.
   [[nodiscard]] ContextScope enter() const { return ContextScope(context_); }

@@ -64,7 +64,7 @@ class GpuKernel final : public Kernel {
   void run(std::int64_t jobs, const void* arguments, qj_stream stream) const {
     constexpr std::int64_t kBlocksPerProcessor = 32;
     const auto scope = gpu_.enter();
-    launch(function_, static_cast<int>(std::min(jobs, kBlocksPerProcessor * gpu_.capacity().processors)), arguments,
+    launch(function_, static_cast<int>(std::min(jobs, kBlocksPerProcessor * gpu_.processors())), arguments,
            static_cast<CUstream>(stream), false);
   }
 
@@ -110,8 +110,7 @@ std::vector<std::unique_ptr<Kernel>> prepare(const Gpu& gpu, std::span<const Req
 std::vector<std::string> plans(const Gpu& gpu, const Problem& problem, std::int64_t tokens) {
   const Planner planner(problem, gpu.architecture());
   std::vector<std::string> texts;
-  for (const Plan* plan : planner.ranked(static_cast<int>(tokens), gpu.capacity().processors))
-    texts.push_back(plan->text());
+  for (const Plan* plan : planner.ranked(tokens, gpu.processors())) texts.push_back(plan->text());
   return texts;
 }
 

@@ -13,9 +13,6 @@ constexpr std::int64_t bucket_of(std::int64_t tokens) {
   return tokens <= 8 ? tokens : tokens <= 2048 ? 7 + ceil_div(tokens, 8) : 231 + ceil_div(tokens, 64);
 }
 
-/// From here on there are so many waves that one plan serves.
-constexpr std::int64_t kMostPlannedTokens = 32768;
-
 constexpr std::size_t kLineBytes = 128;
 
 /// Staged tokens start on cache lines.
@@ -39,10 +36,7 @@ int max_blocks(const qj_matmul_args& args) {
 }  // namespace
 
 Matmul::Matmul(const Gpu& gpu, std::unique_ptr<const Planner> planner, std::vector<Function> functions)
-    : gpu_(gpu),
-      planner_(std::move(planner)),
-      problem_(planner_->workload().problem),
-      processors_(gpu.capacity().processors) {
+    : gpu_(gpu), planner_(std::move(planner)), problem_(planner_->workload().problem), processors_(gpu.processors()) {
   if (const std::size_t count = planner_->kernels().size(); functions.size() > count) {
     stage_function_ = functions[count];
     reduce_function_ = functions[count + 1];
@@ -107,7 +101,7 @@ void Matmul::stage(gpu::MatmulArguments& arguments, const Needs& needs, const qj
   // The copy engine can take the caller's own f16 activations, if they are aligned and need no permuting.
   if (problem_.input == FloatType::f16 && planner_->workload().tile.run() == 2 &&
       (reinterpret_cast<std::uintptr_t>(args.x) | args.x_stride * sizeof(gpu::Half)) % 16 == 0) {
-    arguments.staged = encode_map(args.x, problem_.k, args.tokens, args.x_stride, needs.staged_tokens);
+    arguments.staged = encode_map(args.x, problem_.k, args.tokens, args.x_stride, needs.box_tokens);
     return;
   }
   const gpu::StageArguments staging{.x = arguments.x,
@@ -115,7 +109,7 @@ void Matmul::stage(gpu::MatmulArguments& arguments, const Needs& needs, const qj
                                     .staged_stride = static_cast<int>(staged_stride(problem_)),
                                     .token_factors = reinterpret_cast<float*>(base + layout.token_factors)};
   arguments.token_factors = staging.token_factors;
-  arguments.staged = encode_map(staging.staged, problem_.k, args.tokens, staging.staged_stride, needs.staged_tokens);
+  arguments.staged = encode_map(staging.staged, problem_.k, args.tokens, staging.staged_stride, needs.box_tokens);
   launch(stage_function_, std::min(staging.x.tokens, max_blocks(args)), &staging, stream, true);
 }
 

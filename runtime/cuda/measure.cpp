@@ -81,7 +81,7 @@ void Sweeper::sweep(const Gpu& gpu, const void* memory, std::size_t bytes, CUstr
     std::size_t bytes;
   } span{memory, bytes};
   constexpr std::size_t kBytesPerBlock = kSweepThreads * sizeof(gpu::Vector<float, 4>) * kSweepLoadsInFlight;
-  const int resident = gpu.capacity().processors * kSweepBlocksPerProcessor;
+  const int resident = gpu.processors() * kSweepBlocksPerProcessor;
   const auto blocks = std::clamp<std::size_t>(ceil_div(bytes, kBytesPerBlock), 1, resident);
   const ContextScope scope = gpu.enter();
   launch(function_, static_cast<int>(blocks), &span, stream, false);

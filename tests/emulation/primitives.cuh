@@ -51,6 +51,11 @@ Half2 broadcast(Half2 pair) {
   return (pair >> 16 * kHalf & 0xffff) * 0x10001;
 }
 
+inline u32 warp_max(u32 value) {
+  for (int mask = 1; mask < kWarpSize; mask *= 2) value = greater(value, shuffle_xor(value, mask));
+  return value;
+}
+
 /// The hardware may elect any lane, so this is not the first.
 inline bool elect_one() { return thread_index() % kWarpSize == 5; }
 

@@ -69,28 +69,44 @@ class ScaledWriter : DecoderWriter {
     return kLinearBits - format.field(scale().integer.value().field).width();
   }
 
-  /// The constructor reads every float, and finds the largest of each row.
-  void write_peak() {
-    begin();
+  /// Of float codes. Their magnitudes order as their bits do, so none need be widened yet, and then kept in a register.
+  std::string code_peak(int parity) {
+    std::string bits = "0U";
+    for (int pair = 0; pair < tile.pairs(); ++pair) {
+      const Halves two = tile.along_k(float_code->field, pair, parity);
+      const bool wide = float_code->type == FloatType::f32;
+      const std::string first = reader.gather(wide ? split_word(two.low) : two);
+      const std::string second = wide ? reader.gather(split_word(two.high)) : first;
+      bits = out.let("u32", "unsigned",
+                     fmt::format("greater({}, greater({} << {}, {} << 1))", bits, first, wide ? 1 : 17, second), 4);
+    }
+    return fmt::format("max_over_lanes<4>(float_of({} >> 1))", bits);
+  }
+
+  std::string factor_peak() {
     std::string peak;
     std::set<std::string> seen;
     const auto raise = [&](const std::string& value) {
       if (!seen.insert(value).second) return;
       peak = peak.empty() ? value : out.let("Float2", "peak", fmt::format("max_magnitudes({}, {})", peak, value), 2);
     };
-    for (int pair = 0; pair < tile.pairs() && needs_gain(*this); ++pair) {
-      if (float_code != nullptr) {
-        const std::string even = real(*float_code, pair, 0);
-        const std::string odd = real(*float_code, pair, 1);
-        for (const char element : {'x', 'y'}) raise(fmt::format("Float2{{{0}.{2}, {1}.{2}}}", even, odd, element));
-      }
-      if (format.scale) raise(real(format.scale->real, pair));
+    for (int pair = 0; pair < tile.pairs(); ++pair) {
+      raise(real(scale().real, pair));
       // A minimum balances the scale times the codes' centre, and may be that much larger.
       if (format.minimum) raise(real(format.minimum->real, pair) + " * " + power_of_two(-log2_ceiling(codes.bias())));
     }
-    if (float_code != nullptr && !peak.empty())
-      peak = fmt::format("Float2{{max_over_lanes<4>({0}.x), max_over_lanes<4>({0}.y)}}", peak);
-    peak = out.keep("Float2", "tile_peak", peak.empty() ? "Float2{}" : peak, 0);
+    return peak;
+  }
+
+  /// The constructor reads every float, and finds the largest of each row.
+  void write_peak() {
+    begin();
+    std::string peak = float_code == nullptr ? factor_peak() : "Float2{}";
+    if (float_code != nullptr && needs_gain(*this)) {
+      const std::string even = code_peak(0);
+      peak = fmt::format("Float2{{{}, {}}}", even, code_peak(1));
+    }
+    peak = out.keep("Float2", "tile_peak", peak, 0);
     out.end_method();
     out.begin_method("Float2 peak() const");
     out.statement(fmt::format("return {};", peak));
