@@ -51,7 +51,9 @@ QJ_DEVICE void dequantize(const DequantizeArguments& arguments) {
     QJ_UNROLL
     for (int parity = 0; parity < 2; ++parity) {
       const int mine = row / kTileRows * kTileRows + lane / 4 * 2 + parity;
-      first[parity] = static_cast<Out*>(arguments.values) + (choosing ? item : mine) * arguments.stride + first_k;
+      u64 element = (choosing ? item : mine) * arguments.stride + first_k;
+      pin(element);  // or every store's address is part worked out before the loop, and spilled
+      first[parity] = static_cast<Out*>(arguments.values) + element;
       left[parity] = (choosing ? mine == row : mine < matrix.rows) ? arguments.k - first_k : 0;
     }
 

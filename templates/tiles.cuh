@@ -66,19 +66,12 @@ class UnpackedTile {
   /// Whatever lies past the end of a row or of the matrix arrives as zeros, and is not read.
   template <bool /*kStreaming*/>
   QJ_DEVICE static void fetch(u8* to, const WeightMatrix& matrix, TileIndex index, int lane, Barrier& full) {
-    constexpr int kLanes = 8;  // to a row, which covers a cache line
     const u8* const rows = matrix.bytes + index.row_tile * row_tile_bytes(matrix);
-    QJ_UNROLL
-    for (int first_row = 0; first_row < kTileRows; first_row += kWarpSize / kLanes) {
-      const int row = first_row + lane / kLanes;
-      const int from = (start(matrix, row, index.k_tile) & ~15) + lane % kLanes * 16;
-      const int bytes = lesser(row + 1, matrix.rows - index.row_tile * kTileRows) * matrix.row_bytes - from;
-      QJ_UNROLL
-      for (int piece = 0; piece < kPieces; piece += kLanes)
-        if (piece + kLanes <= kPieces || piece + lane % kLanes < kPieces)
-          copy_16(to + line(row) + (piece + lane % kLanes) * 16, rows + from + piece * 16,
-                  lesser(greater(bytes - piece * 16, 0), 16));
-    }
+    const int height = lesser(matrix.rows - index.row_tile * kTileRows, int{kTileRows});
+    if (kAlignment < 16 && height * matrix.row_bytes % 16 != 0)
+      fetch_ragged_end(to, matrix, rows, height, index.k_tile, lane);
+    else
+      fetch_pieces(to, matrix, rows, height, index.k_tile, lane);
     barrier_arrive_after_copies(full);
   }
 
@@ -100,6 +93,42 @@ class UnpackedTile {
   }
 
  private:
+  QJ_DEVICE static void fetch_pieces(u8* to, const WeightMatrix& matrix, const u8* rows, int height, int k_tile,
+                                     int lane) {
+    constexpr int kLanes = 8;  // to a row, which covers a cache line
+    QJ_UNROLL
+    for (int first_row = 0; first_row < kTileRows; first_row += kWarpSize / kLanes) {
+      const int row = first_row + lane / kLanes;
+      const int from = (start(matrix, row, k_tile) & ~15) + lane % kLanes * 16;
+      const int bytes = lesser(row + 1, height) * matrix.row_bytes - from;
+      QJ_UNROLL
+      for (int piece = 0; piece < kPieces; piece += kLanes)
+        if (piece + kLanes <= kPieces || piece + lane % kLanes < kPieces)
+          copy_16(to + line(row) + (piece + lane % kLanes) * 16, rows + from + piece * 16,
+                  lesser(greater(bytes - piece * 16, 0), 16));
+    }
+  }
+
+  /// For a matrix that ends within a piece. A copy touches all 16 bytes, however few it takes, so that piece is read by
+  /// the byte.
+  QJ_DEVICE static void fetch_ragged_end(u8* to, const WeightMatrix& matrix, const u8* rows, int height, int k_tile,
+                                         int lane) {
+    QJ_NO_UNROLL
+    for (int i = lane; i < kTileRows * kPieces; i += kWarpSize) {
+      const int row = i / kPieces;
+      const int from = (start(matrix, row, k_tile) & ~15) + i % kPieces * 16;
+      const int bytes = lesser(greater(lesser(row + 1, height) * matrix.row_bytes - from, 0), 16);
+      u8* const piece = to + line(row) + i % kPieces * 16;
+      if (bytes == 0 || from + 16 <= height * matrix.row_bytes) {
+        copy_16(piece, rows + from, bytes);
+      } else {
+        QJ_NO_UNROLL
+        for (int byte = 0; byte < 16; ++byte) piece[byte] = byte < bytes ? rows[from + byte] : 0;
+      }
+    }
+    sync_warp();
+  }
+
   QJ_DEVICE static int start(const WeightMatrix& matrix, int row, int k_tile) {
     return row * matrix.row_bytes + k_tile * kSpan;
   }
