@@ -2,7 +2,6 @@
 
 #include <cxxabi.h>
 
-#include <algorithm>
 #include <array>
 #include <new>
 #include <stdexcept>
@@ -16,9 +15,6 @@ namespace {
 
 /// Room for a compiler's first errors. It needs no allocation and no destructor, so it works out of memory and at exit.
 thread_local std::array<char, 4096> last_error{};
-
-/// A `size` past this was left uninitialised, and reading that far could fault.
-constexpr std::size_t kMaxStructBytes = 1024;
 
 qj_status record(qj_status status, std::string_view message) {
   last_error.at(message.copy(last_error.data(), last_error.size() - 1)) = '\0';
@@ -49,14 +45,6 @@ qj_status record_failure() {
 
 void reject(fmt::string_view message, fmt::format_args values) {
   throw std::invalid_argument(fmt::vformat(message, values));
-}
-
-void require_known_size(const void* object, std::size_t size, std::size_t known, const char* type) {
-  require(size >= known && size <= kMaxStructBytes && size % alignof(std::size_t) == 0,
-          "{0}.size is {1}, and must be sizeof({0}), which is {2}", type, size, known);
-  const auto* bytes = static_cast<const char*>(object);
-  require(std::all_of(bytes + known, bytes + size, [](char byte) { return byte == 0; }),
-          "the {} sets fields that quantjit " QUANTJIT_VERSION " does not have", type);
 }
 
 }  // namespace qj::api

@@ -45,17 +45,6 @@ Value& result(Value* pointer, const char* name) {
   return given(pointer, name) = Value{};
 }
 
-/// A struct from a newer header is longer, and is welcome as long as the fields unknown here are zero.
-void require_known_size(const void* object, std::size_t size, std::size_t known, const char* type);
-
-template <class Struct>
-Struct& sized(Struct* pointer, const char* type) {
-  require(pointer != nullptr, "the {} is NULL", type);
-  if (pointer->size != sizeof(Struct)) [[unlikely]]
-    require_known_size(pointer, pointer->size, sizeof(Struct), type);
-  return *pointer;
-}
-
 inline void require_range(std::int64_t value, std::int64_t low, std::int64_t high, const char* name) {
   require(value >= low && value <= high, "{} is {}, and must be from {} to {}", name, value, low, high);
 }

@@ -7,6 +7,7 @@
 
 #include "runtime/api/boundary.hpp"
 #include "runtime/api/handles.hpp"
+#include "runtime/api/structs.hpp"
 #include "runtime/cuda/backend.hpp"
 #include "runtime/cuda/driver.hpp"
 #include "runtime/error.hpp"
@@ -56,7 +57,7 @@ Device& backend(qj_device* device) { return *given(device, "device").device; }
 qj_status qj_library_create(const qj_library_options* options, qj_library** library) {
   return guard([&] {
     qj_library*& handle = result(library, "library");
-    const qj_library_options chosen = options != nullptr ? sized(options, "qj_library_options") : qj_library_options{};
+    const qj_library_options chosen = options != nullptr ? read_struct(options) : qj_library_options{};
     require(chosen.settings != nullptr || chosen.setting_count == 0, "settings is NULL, and setting_count is {}",
             chosen.setting_count);
     handle = new qj_library{std::make_shared<Library>(chosen)};
@@ -98,15 +99,14 @@ void qj_device_close(qj_device* device) { delete device; }
 qj_status qj_device_describe(const qj_device* device, qj_device_info* info) {
   return guard([&] {
     const DeviceInfo& facts = given(device, "device").device->info();
-    const std::size_t size = sized(info, "qj_device_info").size;
-    *info = {.size = size,
-             .name = facts.name.c_str(),
-             .model = facts.model.c_str(),
-             .target = facts.target.c_str(),
-             .is_gpu = facts.is_gpu ? 1 : 0,
-             .processors = facts.processors,
-             .cache_bytes = facts.cache_bytes,
-             .memory_bytes = facts.memory_bytes};
+    write_struct(info, {.size = 0,
+                        .name = facts.name.c_str(),
+                        .model = facts.model.c_str(),
+                        .target = facts.target.c_str(),
+                        .is_gpu = facts.is_gpu ? 1 : 0,
+                        .processors = facts.processors,
+                        .cache_bytes = facts.cache_bytes,
+                        .memory_bytes = facts.memory_bytes});
   });
 }
 

@@ -3,6 +3,7 @@
 
 #include "runtime/api/boundary.hpp"
 #include "runtime/api/handles.hpp"
+#include "runtime/api/structs.hpp"
 
 using namespace qj;
 using namespace qj::api;
@@ -54,7 +55,7 @@ const qj_kernel& kernel_for(Operation operation, const qj_kernel* handle) {
 
 /// With strides filled in, unless there are no tokens.
 qj_matmul_args read_matmul(const qj_kernel& kernel, const qj_matmul_args* from) {
-  qj_matmul_args args = sized(from, "qj_matmul_args");
+  qj_matmul_args args = read_struct(from);
   require_range(args.tokens, 0, kMaxExtent, "tokens");
   require(args.beta == 0 || args.beta == 1, "beta is {}, and must be 0 or 1", args.beta);
   require((args.flags & ~kKnownFlags) == 0, "flags has the unknown bits {:#x}", args.flags & ~kKnownFlags);
@@ -165,7 +166,7 @@ qj_status qj_dequantize(const qj_kernel* kernel, const qj_dequantize_args* args,
   return guard([&] {
     const qj_kernel& dequantize = kernel_for(Operation::dequantize, kernel);
     const Problem& problem = dequantize.problem;
-    qj_dequantize_args launch = sized(args, "qj_dequantize_args");
+    qj_dequantize_args launch = read_struct(args);
     if (launch.rows == nullptr) {
       require(launch.row_count == 0 || launch.row_count == problem.n,
               "rows is NULL, which means all {} rows, but row_count is {}", problem.n, launch.row_count);

@@ -5,6 +5,7 @@
 #include "runtime/api/boundary.hpp"
 #include "runtime/api/handles.hpp"
 #include "runtime/api/request.hpp"
+#include "runtime/api/structs.hpp"
 
 using namespace qj;
 using namespace qj::api;
@@ -59,7 +60,7 @@ qj_status qj_prewarm(qj_library* library, const char* target, const qj_problem* 
                      int32_t check_only, qj_prewarm_report* report) {
   return guard([&] {
     const std::shared_ptr<Library>& shared = given(library, "library").library;
-    if (report != nullptr) *report = {sized(report, "qj_prewarm_report").size, 0, 0, 0};
+    if (report != nullptr) write_struct(report, {});
     require(report != nullptr || check_only == 0, "report is NULL, and a check gives nothing else");
     const std::unique_ptr<Toolchain> toolchain = open_toolchain(shared, &given(target, "target"));
     std::vector<Request> requests = read_requests(problems, count);
@@ -71,7 +72,7 @@ qj_status qj_prewarm(qj_library* library, const char* target, const qj_problem* 
       if (std::find(requests.begin(), request, *request) == request)
         std::ranges::move(toolchain->recipes(*request), std::back_inserter(recipes));
     const Tally tally = shared->prewarm(recipes, check_only != 0);
-    if (report != nullptr) *report = {report->size, tally.compiled, tally.cached, tally.missing};
+    if (report != nullptr) write_struct(report, {0, tally.compiled, tally.cached, tally.missing});
   });
 }
 

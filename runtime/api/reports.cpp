@@ -4,6 +4,7 @@
 #include "cache/maintenance.hpp"
 #include "runtime/api/boundary.hpp"
 #include "runtime/api/handles.hpp"
+#include "runtime/api/structs.hpp"
 #include "runtime/cuda/backend.hpp"
 #include "runtime/host/backend.hpp"
 
@@ -113,7 +114,7 @@ qj_status qj_cache_manage(qj_library* library, const qj_cache_request* request, 
     const Sink deliver(sink, user);
     cache::Cache& cache = given(library, "library").library->cache();
     Json json = json_of(cache.options());
-    json.update(manage(cache, sized(request, "qj_cache_request")));
+    json.update(manage(cache, read_struct(request)));
     deliver(text_of(json));
   });
 }

@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "runtime/api/boundary.hpp"
+#include "runtime/api/structs.hpp"
 #include "runtime/cuda/backend.hpp"
 #include "runtime/error.hpp"
 #include "runtime/host/backend.hpp"
@@ -56,7 +57,7 @@ std::vector<Request> read_requests(const qj_problem* problems, std::size_t count
   const qj_problem* problem = problems;
   for (std::size_t index = 0; index < count; ++index) {
     try {
-      requests.push_back(read_request(sized(problem, "qj_problem")));
+      requests.push_back(read_request(read_struct(problem)));
     } catch (const std::invalid_argument& error) {
       if (count == 1) throw;
       throw std::invalid_argument(fmt::format("problems[{}]: {}", index, error.what()));

@@ -7,6 +7,7 @@
 #include <thread>
 
 #include "cuda_process.hpp"
+#include "runtime/api/structs.hpp"
 #include "support/catch.hpp"
 #include "support/files.hpp"
 #include "support/scratch.hpp"
@@ -84,6 +85,26 @@ TEST_CASE_METHOD(Product, "Structs from a newer header are taken if their new fi
   CHECK(kernels == std::array<qj_kernel*, 2>{});
   args.size = GENERATE(as<std::size_t>{}, 0, sizeof(qj_matmul_args) - 8, SIZE_MAX);
   expect_refusal(qj_matmul(kernel.get(), &args, nullptr), "sizeof(qj_matmul_args)");
+}
+
+/// A struct of some later release, which has gained a field.
+struct Grown {
+  std::size_t size;
+  std::int64_t original;
+  std::int64_t added;
+};
+constexpr api::Origin origin_of(const Grown* /*type*/) { return {"grown", offsetof(Grown, added)}; }
+
+TEST_CASE("Structs from an older header are neither read nor written past their size", "[api]") {
+  Grown older{.size = offsetof(Grown, added), .original = 1, .added = -1};
+  CHECK(api::read_struct(&older).original == 1);
+  CHECK(api::read_struct(&older).added == 0);
+  api::write_struct(&older, {.size = sizeof(Grown), .original = 2, .added = 3});
+  CHECK(older.size == offsetof(Grown, added));
+  CHECK(older.original == 2);
+  CHECK(older.added == -1);
+  older.size = offsetof(Grown, original);
+  CHECK_THROWS_WITH(api::read_struct(&older), says("grown.size is 8"));
 }
 
 TEST_CASE_METHOD(Product, "Missing and unknown things are named", "[api]") {
