@@ -6,6 +6,7 @@
 #include "runtime/api/handles.hpp"
 #include "runtime/api/request.hpp"
 #include "runtime/api/structs.hpp"
+#include "runtime/error.hpp"
 
 using namespace qj;
 using namespace qj::api;
@@ -85,6 +86,8 @@ qj_status qj_emit(qj_library* library, const char* target, const qj_problem* pro
     std::vector<Request> requests = read_requests(problem, 1);
     if (requests.front().problem.operation == Operation::matmul) require_range(tokens, 1, kMaxExtent, "tokens");
     require_range(static_cast<int>(form), QJ_SOURCE, QJ_LLVM_IR, "form");
+    if (shared->settings().no_compile && (form == QJ_PTX || form == QJ_CUBIN))
+      throw Error(QJ_NOT_CACHED, "QUANTJIT_NO_COMPILE forbids compiling, which emitting PTX or a cubin needs");
     apply_plan_setting(shared, target, requests);
     deliver(toolchain->emit(requests.front(), tokens, form));
   });

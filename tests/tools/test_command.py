@@ -341,7 +341,9 @@ def test_info_lists_formats_as_gguf_defines_them() -> None:
 def test_emit() -> None:
     problem = ["emit", "--format", "q4_k", "--shape", "4096x4096", "--tokens", 1]
     assert "define " in quantjit(*problem, "--target", "cpu", "--as", "llvm-ir").stdout
-    assert "Q4_K" in quantjit(*problem, "--target", "sm_90a", "--as", "source").stdout
+    assert "Q4_K" in quantjit(*problem, "--target", "sm_90a", "--as", "source", no_compile=1).stdout
+    for form in ("ptx", "cubin"):
+        assert "QUANTJIT_NO_COMPILE" in refusal(*problem, "--target", "sm_90a", "--as", form, no_compile=1)
     assert ".target sm_90a" in quantjit(*problem, "--target", "sm_90a", "--as", "ptx").stdout
 
 
