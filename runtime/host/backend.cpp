@@ -12,7 +12,6 @@
 #include <new>
 #include <set>
 
-#include "runtime/error.hpp"
 #include "runtime/host/compiler.hpp"
 #include "runtime/host/kernel.hpp"
 #include "runtime/host/loader.hpp"
@@ -158,9 +157,7 @@ class HostToolchain final : public Toolchain {
 }  // namespace
 
 std::shared_ptr<Device> open_device(std::shared_ptr<Library> library) {
-  Target target = find_target(library->settings().target).value_or(*find_target(kThisMachine));
-  if (const auto feature = missing_feature(*target.isa))
-    throw Error(QJ_UNSUPPORTED, fmt::format("this CPU cannot run the target {}: it lacks {}", target.name, *feature));
+  Target target = device_target(find_target(library->settings().target), library->log());
   return std::make_shared<HostDevice>(std::move(library), std::move(target));
 }
 

@@ -41,6 +41,16 @@ std::vector<std::string> features_of(const Isa& isa) {
   return features;
 }
 
+Target this_machine() {
+  const Isa* highest = &isa_levels().front();
+  for (const Isa& isa : isa_levels())
+    if (!missing_feature(isa)) highest = &isa;
+  // LLVM calls a model that is newer than itself "generic", and would tune for an old one.
+  const std::string model = llvm::sys::getHostCPUName().str();
+  return {std::string(kThisMachine), highest, model == "generic" ? std::string(highest->cpu) : model,
+          fmt::to_string(fmt::join(host_features(), ","))};
+}
+
 std::unique_ptr<llvm::TargetMachine> target_machine(const Target& target) {
   static std::once_flag registered;
   std::call_once(registered, [] {
@@ -86,17 +96,23 @@ std::optional<std::string> missing_feature(const Isa& isa) {
 }
 
 std::optional<Target> find_target(std::string_view name) {
-  const Isa* highest = &isa_levels().front();
-  for (const Isa& isa : isa_levels()) {
+  if (name == kThisMachine) return this_machine();
+  for (const Isa& isa : isa_levels())
     if (isa.name == name)
       return Target{std::string(name), &isa, std::string(isa.cpu), fmt::to_string(fmt::join(features_of(isa), ","))};
-    if (!missing_feature(isa)) highest = &isa;
-  }
-  if (name != kThisMachine) return std::nullopt;
-  // LLVM calls a model that is newer than itself "generic", and would tune for an old one.
-  const std::string model = llvm::sys::getHostCPUName().str();
-  return Target{std::string(name), highest, model == "generic" ? std::string(highest->cpu) : model,
-                fmt::to_string(fmt::join(host_features(), ","))};
+  return std::nullopt;
+}
+
+Target device_target(const std::optional<Target>& wanted, const Log& log) {
+  if (!wanted) return this_machine();
+  const std::optional<std::string> feature = missing_feature(*wanted->isa);
+  if (!feature) return *wanted;
+  Target detected = this_machine();
+  log.warn_once(
+      fmt::format(R"(QUANTJIT_TARGET is "{}", and must be a level that this CPU runs, such as {}: it lacks {}; )"
+                  "using the default ({})",
+                  wanted->name, detected.isa->name, *feature, detected.name));
+  return detected;
 }
 
 Recipe make_recipe(const Target& target, const Program& program) {

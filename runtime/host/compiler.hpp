@@ -7,6 +7,7 @@
 
 #include "codegen/host/isa.hpp"
 #include "codegen/host/program.hpp"
+#include "runtime/log.hpp"
 #include "runtime/recipe.hpp"
 
 namespace qj::host {
@@ -24,6 +25,8 @@ struct Target {
 std::optional<Target> find_target(std::string_view name);
 /// A feature of the level that this CPU lacks, or nothing if it can run it.
 std::optional<std::string> missing_feature(const Isa& isa);
+/// The level that the target setting names, if this CPU can run it, or else kThisMachine.
+Target device_target(const std::optional<Target>& wanted, const Log& log);
 
 Recipe make_recipe(const Target& target, const Program& program);
 

@@ -16,6 +16,7 @@
 #include "support/catch.hpp"
 #include "support/scratch.hpp"
 #include "support/skip.hpp"
+#include "watcher.hpp"
 
 namespace qj::host {
 namespace {
@@ -294,11 +295,18 @@ TEST_CASE("Foreign targets, plans and forms of code are refused by name", "[host
   CHECK(message("", QJ_LLVM_IR).find("define void @stream_") != std::string::npos);
   CHECK(message("", QJ_PTX).starts_with("cpu is a CPU target"));
   CHECK(message("host-panel rows=3 tokens=4", QJ_SOURCE).starts_with("'host-panel rows=3 tokens=4' is not a plan"));
+}
 
-  Isa unheard_of = isa_levels().front();
-  CHECK(!missing_feature(unheard_of));
-  unheard_of.features = "no-such-feature";
-  CHECK(missing_feature(unheard_of).value_or("") == "no-such-feature");
+TEST_CASE("A level that this CPU cannot run warns once and gives way to the detected one", "[host]") {
+  test::Watcher watcher;
+  const Log log(QJ_LOG_WARN, watcher.options());
+  Isa isa = isa_levels().front();
+  const Target wanted{"future", &isa, "", ""};
+  CHECK(device_target(wanted, log).name == "future");
+  isa.features = "no-such-feature";
+  for (int repeat = 0; repeat < 2; ++repeat) CHECK(device_target(wanted, log).name == "cpu");
+  REQUIRE(watcher.messages.size() == 1);
+  CHECK_THAT(watcher.messages[0], test::says("QUANTJIT_TARGET") && test::says("lacks no-such-feature"));
 }
 
 }  // namespace qj::host
