@@ -368,6 +368,12 @@ def test_check_covers_each_operation_and_layout() -> None:
     assert all(0 < float(row["nmse"]) < float(row["limit"]) for row in rows if row["operation"] == "matmul")
 
 
+def test_check_allows_more_error_only_where_activations_become_int8() -> None:
+    rows = rows_of("check", "--format", "bf16,f16,q8_0", "--shape", f"{K}x{N}", "--tokens", 1)
+    limits = {row["format"]: float(row["limit"]) for row in rows}
+    assert limits == {"BF16": FLOAT_LIMIT, "F16": FLOAT_LIMIT, "Q8_0": INT8_LIMIT}
+
+
 def test_check_fails_on_the_tensor_that_is_wrong(tmp_path: Path) -> None:
     broken = noise(N, K)
     broken[7, 3] = np.nan

@@ -7,7 +7,6 @@
 #include <cmath>
 #include <cstring>
 #include <numeric>
-#include <string_view>
 #include <utility>
 
 #include "tools/floats.hpp"
@@ -56,10 +55,8 @@ constexpr const char* kOverrun = "wrote past the end of a buffer";
 }  // namespace
 
 double nmse_limit(const quantjit::Problem& problem, bool is_gpu) {
-  const qj_format_info& format = quantjit::format_by_id(problem.format);
-  double limit = 2e-6;                                        // activations become f16
-  if (std::string_view(format.name) == "BF16") limit = 1e-5;  // they may become bf16
-  if (!is_gpu && format.block_weights > 1) limit = 1.5e-4;    // they become int8
+  const bool rounds_to_int8 = !is_gpu && quantjit::format_by_id(problem.format).block_weights > 1;
+  const double limit = rounds_to_int8 ? 1.5e-4 : 2e-6;  // all other activations keep at least f16's precision
   // Rounding the output adds a relative error that is spread evenly up to the type's unit roundoff.
   const double roundoff = std::array{0x1p-24, 0x1p-11, 0x1p-8}.at(problem.output);
   return limit + roundoff * roundoff / 3;

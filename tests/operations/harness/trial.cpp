@@ -116,7 +116,7 @@ Activations sample_activations(const Problem& problem, std::int64_t tokens, std:
 
 double error_limit(const Problem& problem) {
   if (!on_gpu() && quantjit::format_by_id(problem.format).block_weights > 1) return 1.5e-4;  // int8 activations
-  return problem.format == format_id("BF16") ? 1e-5 : 2e-6;
+  return 2e-6;
 }
 
 Trial::Trial(const Weights& weights, const Launch& launch)
