@@ -2,9 +2,21 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <array>
+#include <iterator>
+#include <set>
+#include <sstream>
 
 namespace qj {
+namespace {
+
+std::set<std::string> words(std::string_view text) {
+  std::istringstream in{std::string(text)};
+  return {std::istream_iterator<std::string>(in), {}};
+}
+
+}  // namespace
 
 std::string_view name_of(FloatType type) { return std::array{"f32", "f16", "bf16"}.at(static_cast<std::size_t>(type)); }
 
@@ -19,6 +31,10 @@ std::string describe(const Problem& problem) {
     text += fmt::format(" {} {}->{}", layout, name_of(problem.input), name_of(problem.output));
   if (problem.operation == Operation::dequantize) text += fmt::format(" {} ->{}", layout, name_of(problem.output));
   return text;
+}
+
+bool plan_matches(std::string_view line, std::string_view wanted) {
+  return std::ranges::includes(words(line), words(wanted));
 }
 
 }  // namespace qj

@@ -33,6 +33,8 @@ std::string_view name_of(FloatType type);
 std::string_view name_of(Operation operation);
 /// "matmul Q4_K 4096x12288 packed f32->f32"
 std::string describe(const Problem& problem);
+/// Whether a plan's line has every word of an override, in any order.
+bool plan_matches(std::string_view line, std::string_view wanted);
 
 template <class Integer>
 constexpr Integer ceil_div(Integer count, std::type_identity_t<Integer> size) {

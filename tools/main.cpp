@@ -76,7 +76,7 @@ void add_matrices(CLI::App& app, Selection& selection) {
 void add_cases(CLI::App& app, Selection& selection) {
   add_matrices(app, selection);
   add_list(app, "--tokens", selection.tokens, parse_tokens, "Token counts")->type_name("M,M");
-  app.add_option("--plan", selection.plans, "Use this plan in place of the planner's; may repeat")
+  app.add_option("--plan", selection.plans, "Use this plan, or the best that has these words; may repeat")
       ->allow_extra_args(false);
   app.add_option("--candidates", selection.candidates, "Use the planner's N best plans for each case")
       ->check(CLI::PositiveNumber)
@@ -129,7 +129,7 @@ void define_emit(CLI::App& app) {
   add_value(command, "--input-type", options.types.input, parse_type, "f32, f16 or bf16 (default: f32)");
   add_value(command, "--output-type", options.types.output, parse_type, "f32, f16 or bf16 (default: f32)");
   add_value(command, "--operation", options.operation, parse_operation, "matmul, pack, unpack or dequantize");
-  command.add_option("--plan", options.plan, "Use this plan in place of the planner's");
+  command.add_option("--plan", options.plan, "Use this plan, or the best that has these words");
   add_unpacked(command, options.layout);
 }
 

@@ -30,13 +30,13 @@ std::vector<Plan> candidates(const Problem& problem, const Isa& isa, std::int64_
   return {panel, stream};
 }
 
-Plan parse_plan(const Problem& problem, const Isa& isa, std::string_view text) {
+Plan choose_plan(const Problem& problem, const Isa& isa, std::int64_t tokens, std::string_view wanted) {
   std::string known;
-  for (const Plan& plan : candidates(problem, isa, 1)) {
-    if (plan.text() == text) return plan;
+  for (const Plan& plan : candidates(problem, isa, tokens)) {
+    if (plan_matches(plan.text(), wanted)) return plan;
     known += fmt::format("{}'{}'", known.empty() ? "" : ", ", plan.text());
   }
-  throw std::invalid_argument(fmt::format("'{}' is not a plan for {}, which has {}", text, isa.name, known));
+  throw std::invalid_argument(fmt::format("'{}' is not a plan for {}, which has {}", wanted, isa.name, known));
 }
 
 }  // namespace qj::host

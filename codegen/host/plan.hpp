@@ -35,7 +35,7 @@ std::string_view name_of(Family family);
 int few_tokens(const Problem& problem);
 /// Best first.
 std::vector<Plan> candidates(const Problem& problem, const Isa& isa, std::int64_t tokens);
-/// Throws std::invalid_argument, listing the candidates, if `text` is none of them.
-Plan parse_plan(const Problem& problem, const Isa& isa, std::string_view text);
+/// The best candidate that has all the words of `wanted`. Throws std::invalid_argument, listing them, if none does.
+Plan choose_plan(const Problem& problem, const Isa& isa, std::int64_t tokens, std::string_view wanted);
 
 }  // namespace qj::host

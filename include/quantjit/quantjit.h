@@ -142,7 +142,7 @@ typedef struct qj_problem {
   qj_layout layout; /* of the weights that a matmul or dequantize reads */
   qj_type input;    /* of a matmul */
   qj_type output;   /* of a matmul or dequantize */
-  const char* plan; /* NULL, or one of qj_plans' lines, for a matmul to use at every token count */
+  const char* plan; /* NULL, or words of a qj_plans line: a matmul uses only plans that have them all */
 } qj_problem;
 
 /* Loads the kernels of `count` problems for every token count, compiling in parallel those that the cache lacks.

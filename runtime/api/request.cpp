@@ -2,8 +2,6 @@
 
 #include <fmt/ranges.h>
 
-#include <algorithm>
-
 #include "runtime/api/boundary.hpp"
 #include "runtime/api/structs.hpp"
 #include "runtime/cuda/backend.hpp"
@@ -12,8 +10,6 @@
 
 namespace qj::api {
 namespace {
-
-constexpr std::string_view kHostFamilyPrefix = "host";
 
 /// The C enumerations list their values in the same order as ours.
 template <class Ours, class Theirs>
@@ -71,17 +67,15 @@ std::vector<Request> read_requests(const qj_problem* problems, std::size_t count
 void apply_plan_setting(const std::shared_ptr<Library>& library, std::string_view target, std::span<Request> requests) {
   const std::string& plan = library->settings().plan;
   if (plan.empty()) return;
-  const bool is_host = std::ranges::count(host::target_names(), target) > 0;
   for (Request& request : requests) {
     if (request.problem.operation != Operation::matmul || !request.plan.empty()) continue;
     try {
-      require(plan.starts_with(kHostFamilyPrefix) == is_host, "it is not a plan for a {}", is_host ? "CPU" : "GPU");
       // Only its family can judge a plan, which it does as it writes the source.
       static_cast<void>(open_toolchain(library, target)->recipes({request.problem, plan}));
       request.plan = plan;
     } catch (const std::invalid_argument& error) {
       library->log().warn_once(
-          fmt::format("QUANTJIT_PLAN is \"{}\", and must be a plan, as the trace shows it, that can serve {} on {} "
+          fmt::format("QUANTJIT_PLAN is \"{}\", and must be the words of a plan that can serve {} on {} "
                       "({}); using the planner's choice wherever it cannot",
                       plan, describe(request.problem), target, error.what()),
           "QUANTJIT_PLAN");

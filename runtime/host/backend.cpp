@@ -146,7 +146,7 @@ class HostToolchain final : public Toolchain {
     if (problem.operation != Operation::matmul)
       throw std::invalid_argument(
           fmt::format("on the CPU, {} is a plain copy and has no kernel", name_of(problem.operation)));
-    return matmul_program(problem, *target_.isa, choose_plan(request, *target_.isa, tokens)).write();
+    return matmul_program(problem, *target_.isa, choose_plan(problem, *target_.isa, tokens, request.plan)).write();
   }
 
  private:

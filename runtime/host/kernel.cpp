@@ -29,18 +29,13 @@ Share::Share(std::int64_t count, int slice, int slices) {
   end = start(slice + 1);
 }
 
-Plan choose_plan(const Request& request, const Isa& isa, std::int64_t tokens) {
-  if (!request.plan.empty()) return parse_plan(request.problem, isa, request.plan);
-  return candidates(request.problem, isa, tokens).front();
-}
-
 std::vector<Program> programs(const Request& request, const Isa& isa) {
   const Problem& problem = request.problem;
   if (problem.operation == Operation::dequantize) return {dequantize_program(problem, isa)};
   if (problem.operation != Operation::matmul) return {};
   std::vector<Program> all{activations_program(problem, isa)};
   for (const int tokens : token_counts(problem)) {
-    Program program = matmul_program(problem, isa, choose_plan(request, isa, tokens));
+    Program program = matmul_program(problem, isa, choose_plan(problem, isa, tokens, request.plan));
     if (program.name != all.back().name) all.push_back(std::move(program));
   }
   return all;
@@ -55,7 +50,7 @@ HostKernel::HostKernel(const Request& request, const Isa& isa, const ThreadPool&
   token_bytes_ = steps.count() * steps.record_bytes();
   activations_ = find(activations_program(problem_, isa));
   std::ranges::transform(token_counts(problem_), variants_.begin(), [&](int tokens) {
-    const Plan chosen = choose_plan(request, isa, tokens);
+    const Plan chosen = choose_plan(problem_, isa, tokens, request.plan);
     return Variant{chosen, chosen.text(), find(matmul_program(problem_, isa, chosen))};
   });
 }

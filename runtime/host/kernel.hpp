@@ -13,8 +13,6 @@
 
 namespace qj::host {
 
-/// The plan that the request runs for `tokens` tokens.
-Plan choose_plan(const Request& request, const Isa& isa, std::int64_t tokens);
 /// All that its kernel runs.
 std::vector<Program> programs(const Request& request, const Isa& isa);
 

@@ -182,7 +182,9 @@ TEST_CASE("The trace gives the problem, tokens and plan, and callbacks end with 
 TEST_CASE_METHOD(Product, "The plan setting forces a plan, or warns once and leaves the planner's", "[api]") {
   const std::string forced = device.plans({.format = kF32, .k = kK, .n = kN}, 1).back();
   REQUIRE(forced != kernel.plan(1));
-  const Product obeying(quantjit::Library::Settings{{"QUANTJIT_PLAN", forced}});
+  const std::string family = forced.substr(0, forced.find(' '));
+  const std::string wanted = GENERATE_REF(as<std::string>{}, forced, family, "tokens=4  " + family);
+  const Product obeying(quantjit::Library::Settings{{"QUANTJIT_PLAN", wanted}});
   CHECK(obeying.kernel.plan(1) == forced);
   CHECK(obeying.device.prepare({.format = kF32, .k = kK, .n = kN, .plan = kernel.plan(1)}).plan(1) == kernel.plan(1));
   CHECK(obeying.watcher.messages.empty());
