@@ -178,6 +178,14 @@ void define_sample(CLI::App& app) {
   command.add_option("output", path, "The GGUF file to write")->required();
 }
 
+/// A script's unset variable must not pass for an option that was left out: `check "$MODEL"` would check no model.
+void refuse_empty_values(CLI::App& app) {  // NOLINT(misc-no-recursion): commands nest two deep
+  for (CLI::Option* option : app.get_options())
+    if (option->get_expected_min() > 0)
+      option->check([](const std::string& text) { return text.empty() ? "it is empty" : ""; });
+  for (CLI::App* command : app.get_subcommands({})) refuse_empty_values(*command);
+}
+
 int dispatch(int argc, char** argv) {
   CLI::App app("Quantized matmul kernels, written at run time for this device, format and shape.", "quantjit");
   app.set_version_flag("--version", qj_version());
@@ -185,6 +193,7 @@ int dispatch(int argc, char** argv) {
   for (const auto define :
        {define_info, define_prewarm, define_run, define_emit, define_bench, define_check, define_cache, define_sample})
     define(app);
+  refuse_empty_values(app);
   try {
     app.parse(argc, argv);
   } catch (const CLI::ParseError& error) {

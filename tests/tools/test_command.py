@@ -408,3 +408,8 @@ def test_the_sample_is_a_model_that_gguf_reads(tmp_path: Path) -> None:
 )
 def test_bad_arguments(args: str, status: int, cause: str) -> None:
     assert cause in refusal(*args.split(), status=status)
+
+
+@pytest.mark.parametrize("args", ["info", "check", "check --device", "emit --format f16 --shape 32x32 --target"])
+def test_an_empty_value_is_not_taken_for_the_default(args: str) -> None:
+    assert "it is empty" in refusal(*args.split(), "", status=2)
