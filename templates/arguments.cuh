@@ -33,9 +33,9 @@ struct Output {
 struct PartialSums {
   Vector<float, 4>* slots;
   Divisor row_tiles;  // in a tile
-  int tokens;
+  int tile_tokens;
 
-  [[nodiscard]] QJ_EVERYWHERE int slot_size() const { return row_tiles.value() * (tokens / 8) * kWarpSize; }
+  [[nodiscard]] QJ_EVERYWHERE int slot_size() const { return row_tiles.value() * (tile_tokens / 8) * kWarpSize; }
   /// A block holds at most the end of one split tile and the start of another.
   [[nodiscard]] QJ_EVERYWHERE Vector<float, 4>* slot(int block, bool start_of_tile) const {
     return slots + static_cast<u32>((2 * block + (start_of_tile ? 1 : 0)) * slot_size());

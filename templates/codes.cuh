@@ -1,6 +1,7 @@
 // The steps that generated decoders are made of, beyond shifts and masks.
 #pragma once
 
+#include "block.cuh"
 #include "elements.cuh"
 
 namespace qj::gpu {
@@ -41,7 +42,7 @@ QJ_DEVICE const T& entry_at(const u32* codebook, u32 byte_offset) {
 /// One of a codebook's two copies of a table. The assembler keeps in a register only what may differ between lanes; it
 /// would fetch a constant afresh for each look-up.
 QJ_DEVICE Vector<u32, 4> load_table(const u32* codebook) {
-  return entry_at<Vector<u32, 4>>(codebook, (thread_index() & 1) * 16);
+  return entry_at<Vector<u32, 4>>(codebook, lane_index() % 2 * 16);
 }
 
 /// A table of pairs has a line of 256 bytes for each byte of two indices, and in it a copy of their values for each
@@ -55,7 +56,7 @@ QJ_DEVICE Vector<u32, 4> pairs_table_quad(const Vector<u32, 4>& table, int quad)
 
 template <int kByte>
 QJ_DEVICE Half2 look_up_pair(const u32* codebook, u32 indices) {
-  return entry_at<Half2>(codebook, permute_bytes(indices, (thread_index() & 31) * 4, 0x5504 | kByte << 4));
+  return entry_at<Half2>(codebook, permute_bytes(indices, lane_index() * 4, 0x5504 | kByte << 4));
 }
 
 QJ_DEVICE u32 pick(int way, u32 first, u32 second) { return (way & 1) == 0 ? first : second; }

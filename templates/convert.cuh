@@ -1,7 +1,8 @@
 // Packs and unpacks. Both are permutations of the bits that a pair of rows has in one tile, given as a table.
 #pragma once
 
-#include "ring.cuh"
+#include "arguments.cuh"
+#include "block.cuh"
 
 namespace qj::gpu {
 

@@ -113,9 +113,9 @@ QJ_DEVICE void decode(const MatmulArguments& arguments) {
         ring.wait();
         typename Weights::Decoder decoder(ring.tile(k_tile), shared.codebook.words());
         const Float2 product = columns.multiply(decoder);
-        ring.refill(ahead);
         Float2& sum = shared.sums[warp][share.at().row_tile * kTileSums + lane / Columns::kWays];
         if (lane % Columns::kWays == 0) sum = sum + product;
+        ring.refill(ahead);
         share.next();
       } while (!share.done() && share.at().k_tile == k_tile);
     }

@@ -288,7 +288,7 @@ QJ_DEVICE void wgmma(float (&sums)[kColumns / 2], const Fragment& a, u64 b);
 /// Orders this warp's register writes before the wgmma calls that follow.
 QJ_DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 QJ_DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
-/// Waits until at most `kPending` of this warp's committed groups are still running.
+/// Waits until at most `kPending` of the committed groups are still running. A warpgroup calls these three as one.
 template <int kPending>
 QJ_DEVICE void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");

@@ -4,6 +4,7 @@
 // leave early, so that the next matmul's are fetching weights while it runs.
 #pragma once
 
+#include "block.cuh"
 #include "scaling.cuh"
 
 namespace qj::gpu {
@@ -13,7 +14,7 @@ template <class Plan>
 QJ_DEVICE void reduce(const ReduceArguments& arguments) {
   const Schedule& schedule = arguments.schedule;
   const PartialSums& partial = arguments.partial;
-  const int lane = thread_index() & (kWarpSize - 1);
+  const int lane = lane_index();
   allow_next_kernel();
 
   for (int job = block_index(); job < schedule.split_tiles() * arguments.jobs_per_tile.value(); job += block_count()) {
@@ -31,7 +32,7 @@ QJ_DEVICE void reduce(const ReduceArguments& arguments) {
       const int fragment = index[i] / kWarpSize;
       row[i] =
           (place.panel * partial.row_tiles.value() + partial.row_tiles.remainder(fragment)) * kTileRows + lane / 4 * 2;
-      token[i] = place.token_tile * partial.tokens + partial.row_tiles.quotient(fragment) * 8 + lane % 4 * 2;
+      token[i] = place.token_tile * partial.tile_tokens + partial.row_tiles.quotient(fragment) * 8 + lane % 4 * 2;
       // The matmul has already written a tile that one block had all of.
       wanted[i] = first_block < last_block && index[i] < partial.slot_size() && token[i] < arguments.tokens;
     }

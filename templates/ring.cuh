@@ -75,7 +75,8 @@ class WeightRing {
     return Tile(storage_.stages[cursor_.stage], matrix_, k_tile, lane_);
   }
 
-  /// Hands the stage, which every lane has finished reading, to the source's next tile.
+  /// Hands the stage to the source's next tile. All that was read from it must have gone into an MMA or a store by now:
+  /// that proves the reads done, where a proxy fence would also wait for every other load in flight.
   template <class Source>
   QJ_DEVICE void refill(Source& source) {
     sync_warp();
@@ -93,16 +94,5 @@ class WeightRing {
   int lane_;
   RingCursor<kDepth> cursor_;
 };
-
-/// The warp's index, in a form that the compiler knows to be the same in every lane.
-QJ_DEVICE int warp_index() { return static_cast<int>(shuffle(static_cast<u32>(thread_index()) / kWarpSize, 0)); }
-QJ_DEVICE int lane_index() { return thread_index() & (kWarpSize - 1); }
-
-/// The block's shared memory as a Layout, which must fit the kBytes that the launch gives it.
-template <class Layout, int kBytes>
-QJ_DEVICE Layout& shared_as() {
-  static_assert(sizeof(Layout) <= kBytes);
-  return *reinterpret_cast<Layout*>(shared_memory());
-}
 
 }  // namespace qj::gpu

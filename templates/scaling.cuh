@@ -1,5 +1,6 @@
 // The powers of two that bring weights and activations into f16's range, and that the epilogue takes out again.
-// Scaling by them is exact, so no intermediate overflows where f32 would not, and small values keep their precision.
+// Scaling by them is exact. No intermediate overflows where f32 would not, unless a row's own magnitudes add up to more
+// than f32 holds.
 #pragma once
 
 #include "elements.cuh"

@@ -61,7 +61,8 @@ class Schedule {
   static constexpr int kNarrowCost = 2;
 
   Schedule() = default;
-  /// The last `split_tiles` tiles are cut into at most `shares` shares. With `narrow`, so is the last tile of tokens.
+  /// The last `split_tiles` tiles are cut into at most `shares` shares. With `narrow`, the last tile of tokens is half
+  /// as wide.
   QJ_EVERYWHERE Schedule(int panels, int token_tiles, bool narrow, int k_tiles, int split_tiles, int shares)
       : wide_token_tiles_(token_tiles - (narrow ? 1 : 0)),
         wide_tiles_(panels * wide_token_tiles_),
@@ -81,7 +82,7 @@ class Schedule {
   [[nodiscard]] QJ_EVERYWHERE int shares() const {
     return split_tiles_ == 0 ? 0 : owner(whole_tiles_ + split_tiles_ - 1, k_tiles() - 1) + 1;
   }
-  [[nodiscard]] QJ_EVERYWHERE int share() const { return share_.value(); }
+  [[nodiscard]] QJ_EVERYWHERE int share_cost() const { return share_.value(); }
   [[nodiscard]] QJ_EVERYWHERE bool narrow(int tile) const { return tile >= wide_tiles_; }
 
   /// The block that takes k tile `k` of a split tile.
@@ -120,7 +121,7 @@ class Schedule {
   }
 
   [[nodiscard]] QJ_EVERYWHERE int first_unit(int block) const {
-    const int cost = block * share();
+    const int cost = block * share_cost();
     const int wide = lesser(divide_up(cost, kWideCost), wide_units_);
     return lesser(wide + divide_up(greater(cost - wide * kWideCost, 0), kNarrowCost), split_tiles_ * k_tiles());
   }

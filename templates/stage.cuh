@@ -2,7 +2,7 @@
 // order in which the decoder yields weights.
 #pragma once
 
-#include "ring.cuh"
+#include "block.cuh"
 #include "scaling.cuh"
 
 namespace qj::gpu {

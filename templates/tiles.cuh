@@ -41,7 +41,7 @@ class PackedTile {
     return reinterpret_cast<const Vector<u32, kWords>*>(bytes_ + offset)[lane_];
   }
   template <int kWords>
-  [[nodiscard]] QJ_DEVICE Vector<u32, kWords> shared(int offset) const {
+  [[nodiscard]] QJ_DEVICE Vector<u32, kWords> quad(int offset) const {
     return reinterpret_cast<const Vector<u32, kWords>*>(bytes_ + offset)[lane_ / 4];
   }
 

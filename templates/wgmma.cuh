@@ -129,8 +129,8 @@ struct Wgmma {
    private:
     // A fragment's registers are in use until its MMA ends, so overlapping takes a loop that holds two sets of them.
     static constexpr int kInFlight = kTileChunks > 1 ? Plan::kOverlap : 0;
-    // With two binades to spare, a row seldom outgrows the gain that its first tile sets.
-    using Gain = RowGain<Weights, 2>;
+    // With a binade to spare, a row seldom outgrows the gain that its first tile sets.
+    using Gain = RowGain<Weights, 1>;
 
     /// Loads them a lane to a token, long before the epilogue needs them.
     QJ_DEVICE void load_token_factors(int first_token) {
@@ -151,16 +151,19 @@ struct Wgmma {
       for (int k_tile = segment.k; k_tile < segment.k_end; ++k_tile) {
         ring_.wait();
         typename Weights::Decoder decoder(ring_.tile(k_tile), shared_.codebook.words());
-        if (any_lane(gain.overflows(decoder.peak()))) {
-          drain();
-          scale_rows(gain.make_room(decoder.peak()));
-        }
+        const bool outgrown = any_lane(gain.overflows(decoder.peak()));
+        Float2 correction{};
+        if (outgrown) correction = gain.make_room(decoder.peak());
         decoder.set_gain(gain.gain());
         for_each_chunk<kTileChunks>([&](auto chunk) {
           constexpr int kInStage = decltype(chunk)::kValue % Plan::kStageChunks;
           Fragment weights[kChunkSteps];
           decoder.decode(chunk, weights);
           if (kInStage == 0) barrier_wait(shared_.full[cursor_.stage], cursor_.lap);
+          if constexpr (decltype(chunk)::kValue == 0) {
+            drain();  // by every warp, since a group must wait as one
+            if (outgrown) scale_rows(correction);
+          }
           start_chunk<kWidth>(weights, cursor_.stage * Plan::kStageChunks + kInStage);
           wgmma_wait<kInFlight>();
           if (kInStage == 0 && lane_ == 0) barrier_arrive(shared_.free[last_stage_]);

@@ -95,12 +95,13 @@ class DecodePlan final : public Plan {
 Parameters fit_block(const Workload& workload, const Decoder& decoder, int tokens) {
   // Enough to keep memory busy while a warp works on a tile. More makes every other access wait longer.
   constexpr double kRingsBytes = 112 << 10;
-  constexpr int kPaddingBytes = 256;  // and barriers
   // Four tokens' activations take more registers than 16 warps can have.
   const int warps = tokens < 4 ? 16 : 12;
   const int depth = std::max(static_cast<int>(std::lround(kRingsBytes / (warps * decoder.tile_bytes))), 2);
-  const int warp_bytes = (workload.architecture.shared_bytes - kReservedSharedBytes - decoder.codebook_bytes) / warps;
-  const int sums_bytes = warp_bytes - depth * decoder.tile_bytes - 2 * tokens * workload.tile.k() - kPaddingBytes;
+  const int ring_bytes = round_up(depth * (decoder.tile_bytes + static_cast<int>(sizeof(gpu::Barrier))), 16);
+  const int columns_bytes = 2 * tokens * workload.tile.k() + 8 * 16;  // eight padded sections
+  const int block_bytes = workload.architecture.shared_bytes - kReservedSharedBytes - decoder.codebook_bytes;
+  const int sums_bytes = block_bytes / warps - ring_bytes - columns_bytes;
   return {.tokens = tokens,
           .warps = warps,
           .panel = sums_bytes / (gpu::kTileRows * tokens * static_cast<int>(sizeof(float))),

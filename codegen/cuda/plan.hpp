@@ -50,13 +50,13 @@ struct Launch {
 
 /// What a plan's kernel needs around it.
 struct Needs {
-  int staged_tokens = 0;    // it reads f16 activations in tiles of this many tokens; with 0, it reads x as it is
+  int tile_tokens = 0;      // it reads f16 activations in tiles of this many tokens; with 0, it reads x as it is
   int box_tokens = 0;       // and copies them in boxes of this many
   int split_row_tiles = 0;  // it may leave partial sums, of tiles that have this many tiles of rows
 
   /// For each block.
   [[nodiscard]] std::size_t partial_bytes() const {
-    return 2 * sizeof(float) * split_row_tiles * gpu::kTileRows * staged_tokens;
+    return 2 * sizeof(float) * split_row_tiles * gpu::kTileRows * tile_tokens;
   }
 };
 

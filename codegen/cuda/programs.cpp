@@ -19,7 +19,9 @@ StagingBlock::StagingBlock(const Problem& problem) {
   const int vectors = ceil_div(static_cast<int>(problem.k), 4);
   threads = std::min(round_up(ceil_div(vectors, kUsualHeld), gpu::kWarpSize), kMostThreads);
   held = std::min(ceil_div(vectors, threads), kMostHeld);
-  registers = std::max(round_up(held * 4 + 16, 8), 56);
+  constexpr int kOtherRegisters = 16;
+  constexpr int kLeastRegisters = 56;  // what reading a row that is not aligned takes
+  registers = std::max(round_up(held * 4 + kOtherRegisters, 8), kLeastRegisters);
 }
 
 Program stage_program(const Problem& problem) {
@@ -104,7 +106,7 @@ Program dequantize_program(const Problem& problem) {
                    .arguments = "DequantizeArguments",
                    .threads = kWarps * gpu::kWarpSize,
                    .registers = 96,
-                   .shared_bytes = kWarps * (decoder.tile_bytes + kBarrierBytes) + decoder.codebook_bytes + 16});
+                   .shared_bytes = kWarps * (decoder.tile_bytes + kBarrierBytes) + decoder.codebook_bytes});
 }
 
 }  // namespace qj::cuda

@@ -25,7 +25,8 @@ int registers_for(int warps) {
 
 /// All of a multiprocessor's, less what a few blocks that stage and reduce take beside it.
 int block_shared_bytes(const Architecture& architecture) {
-  return architecture.shared_bytes - kReservedSharedBytes - 4 * (kReservedSharedBytes + 128);
+  constexpr int kHelperBytes = kReservedSharedBytes + 128;  // shared memory is given out in units of 128 bytes
+  return architecture.shared_bytes - kReservedSharedBytes - 4 * kHelperBytes;
 }
 
 struct Parameters {
@@ -129,9 +130,8 @@ class WgmmaPlan final : public Plan {
   }
 
   [[nodiscard]] Needs needs() const override {
-    return {.staged_tokens = p_.tokens,
-            .box_tokens = p_.narrow_tokens(),
-            .split_row_tiles = p_.split == 1 ? 0 : p_.warps()};
+    return {
+        .tile_tokens = p_.tokens, .box_tokens = p_.narrow_tokens(), .split_row_tiles = p_.split == 1 ? 0 : p_.warps()};
   }
 
   [[nodiscard]] Launch launch(int tokens, int processors, int max_blocks) const override {
@@ -164,8 +164,9 @@ class WgmmaPlan final : public Plan {
     const double narrow = unit_clocks(p_.narrow_tokens()) / unit;
     const int waves = ceil_div(schedule.whole_tiles(), processors);
     const int wide_waves = ceil_div(std::min(schedule.wide_tiles(), schedule.whole_tiles()), processors);
-    const double shared = schedule.wide_tiles() > 0 ? ceil_div(schedule.share(), gpu::Schedule::kWideCost)
-                                                    : narrow * ceil_div(schedule.share(), gpu::Schedule::kNarrowCost);
+    const double shared = schedule.wide_tiles() > 0
+                              ? ceil_div(schedule.share_cost(), gpu::Schedule::kWideCost)
+                              : narrow * ceil_div(schedule.share_cost(), gpu::Schedule::kNarrowCost);
     const double busiest =
         (wide_waves + narrow * (waves - wide_waves)) * k_tiles_ + (schedule.split_tiles() > 0 ? shared : 0);
     const int narrow_tiles = schedule.whole_tiles() + schedule.split_tiles() - schedule.wide_tiles();
@@ -200,7 +201,7 @@ class WgmmaPlan final : public Plan {
   /// A share that does not divide a tile evenly often has parts of two.
   [[nodiscard]] int parts_per_share(const gpu::Schedule& schedule) const {
     if (schedule.split_tiles() == 0) return 0;
-    return k_tiles_ * gpu::Schedule::kWideCost % schedule.share() == 0 ? 1 : 2;
+    return k_tiles_ * gpu::Schedule::kWideCost % schedule.share_cost() == 0 ? 1 : 2;
   }
 
   [[nodiscard]] double reduce_clocks(const gpu::Schedule& schedule, double part_bytes_per_processor) const {

@@ -101,11 +101,12 @@ std::vector<Function> Gpu::load(std::span<const Program> programs) const {
     const Program& program = programs[missing[i]];
     auto* const handle = driver().module_function.get<CUfunction>(load_binary(binaries[i]), program.name.c_str());
     const std::scoped_lock lock(mutex_);
-    if (const std::string key = digest(program.source); !functions_.contains(key)) {
+    const std::string key = digest(program.source);
+    if (!functions_.contains(key)) {
       configure(handle, program);
       functions_.emplace(key, handle);
     }
-    functions[missing[i]].handle = handle;
+    functions[missing[i]].handle = functions_.at(key);
   }
   return functions;
 }
@@ -146,7 +147,7 @@ void launch(const Function& function, int blocks, const void* argument, CUstream
 
 gpu::TensorMap encode_map(const void* halves, std::int64_t columns, std::int64_t rows, std::int64_t row_stride,
                           int box_rows) {
-  constexpr cuuint32_t kBoxColumns = 64;  // one span of the swizzle
+  constexpr cuuint32_t kBoxColumns = gpu::kChunkK;  // one span of the swizzle
   const cuuint64_t extents[] = {static_cast<cuuint64_t>(columns), static_cast<cuuint64_t>(rows)};
   const cuuint64_t row_bytes = row_stride * sizeof(gpu::Half);
   const cuuint32_t box[] = {kBoxColumns, static_cast<cuuint32_t>(box_rows)};

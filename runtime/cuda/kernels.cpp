@@ -12,9 +12,13 @@ namespace {
 
 class GpuKernel final : public Kernel {
  public:
-  GpuKernel(const Gpu& gpu, Blueprint blueprint, std::vector<Function> functions)
+  GpuKernel(const Gpu& gpu, Blueprint blueprint, std::span<const Function> functions)
       : gpu_(gpu), problem_(blueprint.problem), tile_(*problem_.format, problem_.k), function_(functions.front()) {
-    if (blueprint.planner) matmul_.emplace(gpu, std::move(blueprint.planner), std::move(functions));
+    if (!blueprint.planner) return;
+    const std::size_t own = blueprint.planner->kernels().size();
+    const auto helpers =
+        functions.size() > own ? Matmul::Helpers{functions[own], functions[own + 1]} : Matmul::Helpers{};
+    matmul_.emplace(gpu, std::move(blueprint.planner), functions.first(own), helpers);
   }
 
   [[nodiscard]] std::size_t packed_bytes() const override {
@@ -84,7 +88,7 @@ Blueprint::Blueprint(const Request& request, const Architecture& architecture) :
   }
   planner = std::make_unique<Planner>(problem, architecture, request.plan);
   for (const Plan* plan : planner->kernels()) programs.push_back(plan->program());
-  if (std::ranges::any_of(planner->kernels(), [](const Plan* plan) { return plan->needs().staged_tokens > 0; }))
+  if (std::ranges::any_of(planner->kernels(), [](const Plan* plan) { return plan->needs().tile_tokens > 0; }))
     programs.insert(programs.end(), {stage_program(problem), reduce_program(problem)});
 }
 
@@ -100,9 +104,9 @@ std::vector<std::unique_ptr<Kernel>> prepare(const Gpu& gpu, std::span<const Req
   std::vector<std::unique_ptr<Kernel>> kernels;
   auto next = functions.begin();
   for (Blueprint& blueprint : blueprints) {
-    std::vector<Function> own(next, next + std::ssize(blueprint.programs));
+    const std::span own(next, blueprint.programs.size());
     next += std::ssize(own);
-    kernels.push_back(std::make_unique<GpuKernel>(gpu, std::move(blueprint), std::move(own)));
+    kernels.push_back(std::make_unique<GpuKernel>(gpu, std::move(blueprint), own));
   }
   return kernels;
 }

@@ -35,12 +35,13 @@ int max_blocks(const qj_matmul_args& args) {
 
 }  // namespace
 
-Matmul::Matmul(const Gpu& gpu, std::unique_ptr<const Planner> planner, std::vector<Function> functions)
-    : gpu_(gpu), planner_(std::move(planner)), problem_(planner_->workload().problem), processors_(gpu.processors()) {
-  if (const std::size_t count = planner_->kernels().size(); functions.size() > count) {
-    stage_function_ = functions[count];
-    reduce_function_ = functions[count + 1];
-  }
+Matmul::Matmul(const Gpu& gpu, std::unique_ptr<const Planner> planner, std::span<const Function> functions,
+               Helpers helpers)
+    : gpu_(gpu),
+      planner_(std::move(planner)),
+      problem_(planner_->workload().problem),
+      processors_(gpu.processors()),
+      helpers_(helpers) {
   for (const auto& [plan, kernel] : planner_->options())
     routes_.push_back({plan, functions[kernel], plan->needs(), plan->text()});
 
@@ -51,7 +52,7 @@ Matmul::Matmul(const Gpu& gpu, std::unique_ptr<const Planner> planner, std::vect
     const Needs& needs = routes_[route].needs;
     const Bucket before = buckets_.back();
     buckets_.push_back(
-        {route, before.stages || needs.staged_tokens > 0, std::max(before.partial_bytes, needs.partial_bytes())});
+        {route, before.stages || needs.tile_tokens > 0, std::max(before.partial_bytes, needs.partial_bytes())});
   }
 }
 
@@ -83,7 +84,7 @@ void Matmul::run(const gpu::WeightMatrix& weights, const qj_matmul_args& args, C
       .token_factors = nullptr,
       .partial = {}};
   const auto scope = gpu_.enter();
-  if (route.needs.staged_tokens > 0) stage(arguments, route.needs, args, stream);
+  if (route.needs.tile_tokens > 0) stage(arguments, route.needs, args, stream);
   launch(route.function, blocks, &arguments, stream, true);
   if (schedule.split_tiles() > 0) reduce(arguments, max_blocks(args), stream);
 }
@@ -96,7 +97,7 @@ void Matmul::stage(gpu::MatmulArguments& arguments, const Needs& needs, const qj
   if (needs.split_row_tiles > 0)
     arguments.partial = {.slots = reinterpret_cast<gpu::Vector<float, 4>*>(base + layout.partial_sums),
                          .row_tiles = gpu::Divisor(needs.split_row_tiles),
-                         .tokens = needs.staged_tokens};
+                         .tile_tokens = needs.tile_tokens};
 
   // The copy engine can take the caller's own f16 activations, if they are aligned and need no permuting.
   if (problem_.input == FloatType::f16 && planner_->workload().tile.run() == 2 &&
@@ -110,11 +111,11 @@ void Matmul::stage(gpu::MatmulArguments& arguments, const Needs& needs, const qj
                                     .token_factors = reinterpret_cast<float*>(base + layout.token_factors)};
   arguments.token_factors = staging.token_factors;
   arguments.staged = encode_map(staging.staged, problem_.k, args.tokens, staging.staged_stride, needs.box_tokens);
-  launch(stage_function_, std::min(staging.x.tokens, max_blocks(args)), &staging, stream, true);
+  launch(helpers_.stage, std::min(staging.x.tokens, max_blocks(args)), &staging, stream, true);
 }
 
 void Matmul::reduce(const gpu::MatmulArguments& arguments, int max_blocks, CUstream stream) const {
-  const int jobs_per_tile = ceil_div(arguments.partial.slot_size(), gpu::kReducedPerThread * reduce_function_.threads);
+  const int jobs_per_tile = ceil_div(arguments.partial.slot_size(), gpu::kReducedPerThread * helpers_.reduce.threads);
   const gpu::ReduceArguments reduction{.schedule = arguments.schedule,
                                        .partial = arguments.partial,
                                        .jobs_per_tile = gpu::Divisor(jobs_per_tile),
@@ -122,7 +123,7 @@ void Matmul::reduce(const gpu::MatmulArguments& arguments, int max_blocks, CUstr
                                        .y = arguments.y,
                                        .rows = arguments.weights.rows,
                                        .tokens = arguments.x.tokens};
-  launch(reduce_function_, std::min(arguments.schedule.split_tiles() * jobs_per_tile, max_blocks), &reduction, stream,
+  launch(helpers_.reduce, std::min(arguments.schedule.split_tiles() * jobs_per_tile, max_blocks), &reduction, stream,
          true);
 }
 

@@ -4,6 +4,7 @@
 #include <quantjit/quantjit.h>
 
 #include <memory>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -15,8 +16,14 @@ namespace qj::cuda {
 
 class Matmul {
  public:
-  /// `functions` are those of a Blueprint's programs.
-  Matmul(const Gpu& gpu, std::unique_ptr<const Planner> planner, std::vector<Function> functions);
+  /// The kernels that run before and after a plan that needs them.
+  struct Helpers {
+    Function stage;
+    Function reduce;
+  };
+
+  /// `functions` are the planner's kernels, in order.
+  Matmul(const Gpu& gpu, std::unique_ptr<const Planner> planner, std::span<const Function> functions, Helpers helpers);
 
   [[nodiscard]] std::size_t workspace_bytes(std::int64_t max_tokens) const;
   [[nodiscard]] const std::string& plan(std::int64_t tokens) const;
@@ -45,8 +52,7 @@ class Matmul {
   std::unique_ptr<const Planner> planner_;
   const Problem& problem_;
   int processors_;
-  Function stage_function_;
-  Function reduce_function_;
+  Helpers helpers_;
   std::vector<Route> routes_;
   std::vector<Bucket> buckets_;
 };

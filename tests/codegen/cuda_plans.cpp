@@ -71,7 +71,7 @@ TEST_CASE("A schedule covers every tile once, in even shares", "[cuda][schedule]
                 << " blocks");
     const gpu::Schedule schedule(panels, token_tiles, narrow, k_tiles, split, blocks);
     REQUIRE(covers_once(schedule, blocks));
-    REQUIRE(schedule.share() <= (split * k_tiles / blocks + 1) * gpu::Schedule::kWideCost);
+    REQUIRE(schedule.share_cost() <= (split * k_tiles / blocks + 1) * gpu::Schedule::kWideCost);
 
     std::set<std::pair<int, int>> places;
     for (int tile = 0; tile < panels * token_tiles; ++tile) {
@@ -95,7 +95,7 @@ TEST_CASE("Every plan's launch keeps to the cap, and leaves no block idle", "[cu
       INFO(describe(planner.workload().problem) << ", " << tokens << " tokens, " << plan->text());
       const auto [blocks, pace, panels, schedule] = plan->launch(tokens, processors, cap);
       REQUIRE(blocks <= cap);
-      if (plan->needs().staged_tokens == 0) {
+      if (plan->needs().tile_tokens == 0) {
         REQUIRE(blocks <= panels.tiles);
         const int count = panels.tiles / panels.token_tiles.value();
         REQUIRE(panels.first_row_tile(count) == planner.workload().row_tiles());

@@ -49,6 +49,23 @@ TEST_CASE("Sums of a group's activations that pass 65504", "[faults][range]") {
   }
 }
 
+// Moving scale from activations into weights, as smoothing does, leaves the small blocks as important as the large.
+TEST_CASE("A row's large blocks leave its small ones their precision", "[faults][range]") {
+  constexpr std::int64_t kLarge = 256;
+  constexpr float kFactor = 300;
+  for (const Prepared& prepared : prepare(on_every_path(all_formats(), 1024, 64))) {
+    Activations x = sample_activations(prepared.problem, 8);
+    for (std::int64_t i = 0; i < std::ssize(x); ++i)
+      x[i] = std::abs(x[i]) / (i % prepared.problem.k < kLarge ? kFactor : 1);
+    const Weights weights(prepared, lopsided_rows(prepared.problem, kLarge, kFactor));
+    const Trial trial(weights, {.tokens = 8}, x);
+    INFO(trial.describe());
+    trial.launch();
+    // Against the products themselves: the norms, which other tests go by, overstate them here.
+    CHECK(trial.nmse(trial.y().read().values) <= error_limit(prepared.problem));
+  }
+}
+
 TEST_CASE("Dot products that pass 65504", "[faults][range]") {
   for (const Prepared& prepared : prepare(on_every_path(some_formats(), 4096, 150))) {
     for (const int tokens : {1, 17}) {

@@ -29,7 +29,7 @@ int BitReader::tile_bytes() const {
 int BitReader::fetch_instructions() const { return packed() ? 0 : 40 + 2 * gpu::unpacked_pieces(span_, alignment_); }
 
 std::string BitReader::load(const WordGroup& group) {
-  const std::string_view owner = group.shared ? "shared" : "own";
+  const std::string_view owner = group.shared ? "quad" : "own";
   return out_.keep(fmt::format("Vector<u32, {}>", group.words), owner,
                    fmt::format("tile_.{}<{}>({})", owner, group.words, group.offset));
 }

@@ -48,13 +48,15 @@ CodeLowering::CodeLowering(ClassWriter& out, BitReader& reader, const Tile& tile
   std::visit(ByKind{[&](const Int& code) {
                       if (code.times != 1) throw std::logic_error("an integer code must count in ones");
                       const int width = tile.format().field(code.field).width();
-                      if (reader.packed() && 2 * width <= kMantissaBits) odd_offset_ = width;
-                      bias_ = range(tile.format(), code).low;
-                      units_[1] += odd_offset_;
-                      if (options.centred) {
-                        bias_ += 1 << (width - 1);
-                        units_ = {0, 0};
-                      }
+                      const bool narrow = 2 * width <= kMantissaBits;
+                      if (reader.packed() && narrow) odd_offset_ = width;
+                      // A subnormal times a scale leaves little of f16's range for a row's smaller blocks. Codes that
+                      // need shifting anyway go as high as they can; narrow ones are centred, for one more instruction.
+                      centred_ = options.full_range && (narrow || tile.format().minimum);
+                      if (options.full_range && !centred_ && 16 % width != 0) even_offset_ = kLinearBits - width;
+                      bias_ = range(tile.format(), code).low + (centred_ ? 1 << (width - 1) : 0);
+                      units_ = {kSubnormalUnit + even_offset_, kSubnormalUnit + even_offset_ + odd_offset_};
+                      if (centred_) units_ = {0, 0};
                     },
                     [&](const Table&) { bias_ = -128; }, [&](const Grid&) { units_ = {kGridUnit, kGridUnit}; },
                     [&](const Float&) { units_ = {0, 0}; }},
@@ -86,11 +88,12 @@ std::string CodeLowering::pair(int pair, int parity) {
 std::string CodeLowering::lower(const Int& code, int pair, int parity) {
   const Halves bits = tile_.along_k(code.field, pair, parity);
   const std::string word = reader_.gather(
-      odd_offset_ > 0 ? tile_.along_k(code.field, pair, 0).then(tile_.along_k(code.field, pair, 1)) : bits);
-  const int offset = parity * odd_offset_;
+      odd_offset_ > 0 ? tile_.along_k(code.field, pair, 0).then(tile_.along_k(code.field, pair, 1)) : bits,
+      even_offset_);
+  const int offset = even_offset_ + parity * odd_offset_;
   const std::uint32_t mask = pair_mask(bits.width(), offset);
   const std::uint32_t sign = code.is_signed ? pair_mask(1, offset + bits.width() - 1) : 0;
-  if (options_.centred) {
+  if (centred_) {
     // Or-ed into this power of two, the code counts in ones.
     const int base = 1 << (kMantissaBits - offset);
     const int centre = base + (1 << (bits.width() - 1));

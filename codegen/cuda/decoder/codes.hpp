@@ -13,7 +13,7 @@
 namespace qj::cuda {
 
 struct CodeOptions {
-  bool centred = false;       // integer codes are centred on zero, for one more instruction to a pair
+  bool full_range = false;    // integer codes are made as large as they can be, for a decoder that scales them in f16
   bool paired_table = false;  // a table is looked up two codes at a time, in 64 KiB of shared memory
 };
 
@@ -46,6 +46,8 @@ class CodeLowering {
   CodeOptions options_;
   std::array<int, 2> units_;
   int bias_ = 0;
+  bool centred_ = false;  // on zero, and counting in ones
+  int even_offset_ = 0;
   int odd_offset_ = 0;  // where the odd row's integer code lies, if it comes with the even row's
 };
 

@@ -12,7 +12,7 @@ struct Decoder {
   std::string name;  // for kernel names: "Q4_K_packed"
   std::string source;
   int tile_bytes;      // in shared memory
-  int codebook_bytes;  // likewise
+  int codebook_bytes;  // likewise; an empty one still takes 16
   int instructions;    // to fetch and decode one tile
 };
 

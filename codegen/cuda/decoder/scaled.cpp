@@ -1,6 +1,7 @@
 // The decoder for many tokens. It yields whole weights in f16, so that one chain of MMAs can run over all of k.
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <bit>
 #include <cmath>
 #include <set>
@@ -22,10 +23,7 @@ bool needs_gain(const DecoderWriter& writer) {
 
 class ScaledWriter : DecoderWriter {
  public:
-  explicit ScaledWriter(const Problem& problem)
-      : DecoderWriter(problem, {.centred = problem.format->minimum.has_value()}) {
-    load_ahead = true;
-  }
+  explicit ScaledWriter(const Problem& problem) : DecoderWriter(problem, {.full_range = true}) { load_ahead = true; }
 
   Decoder write() {
     write_peak();
@@ -56,7 +54,8 @@ class ScaledWriter : DecoderWriter {
     if (float_code != nullptr) return kHalfLimit - 1;
     const auto& factor = scale().integer;
     if (format.minimum) return kHalfLimit - log2_ceiling(codes.bias()) - (factor ? 0 : 2);
-    return kHalfLimit - (factor ? log2_ceiling(range(format, *factor).magnitude()) : 0);
+    const int code_bits = std::max(log2_ceiling(code_range(format).magnitude()) + codes.unit(1), 0);
+    return kHalfLimit - code_bits - (factor ? log2_ceiling(range(format, *factor).magnitude()) : 0);
   }
 
   /// What is yielded is weight * gain * 2^unit.
@@ -117,7 +116,7 @@ class ScaledWriter : DecoderWriter {
     return out.keep("Half2", "gained", fmt::format("to_half2({} * gain)", real(product.real, pair)), 3);
   }
 
-  /// The offset is an exact multiple of the scale, so each weight is rounded only once.
+  /// The offset is a power of two times the scale, so it adds no rounding of its own.
   Line plain(int pair) {
     Line line{gained(scale(), pair), ""};
     if (const auto& factor = scale().integer)

@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <numeric>
 #include <optional>
 
@@ -65,7 +66,7 @@ Decoder DecoderWriter::finish(std::initializer_list<std::pair<std::string_view, 
   return {.name = name_,
           .source = text,
           .tile_bytes = reader.tile_bytes(),
-          .codebook_bytes = codebook.bytes,
+          .codebook_bytes = std::max(codebook.bytes, 16),
           .instructions = out.instructions() + reader.fetch_instructions()};
 }
 

@@ -85,14 +85,18 @@ std::vector<Problem> on_every_path(const std::vector<qj_format>& formats, std::i
   return problems;
 }
 
+std::vector<qj_format> all_formats() {
+  std::vector<qj_format> all;
+  for (const qj_format_info& format : quantjit::formats()) all.push_back(format.id);
+  return all;
+}
+
 std::vector<qj_format> some_formats() {
   if (on_gpu() && !is_full()) {
     if (is_emulated()) return {format_id("Q4_K"), format_id("F16")};
     return {format_id("Q4_K"), format_id("Q8_0"), format_id("IQ4_XS"), format_id("F16")};
   }
-  std::vector<qj_format> all;
-  for (const qj_format_info& format : quantjit::formats()) all.push_back(format.id);
-  return all;
+  return all_formats();
 }
 
 }  // namespace qj::test

@@ -28,6 +28,7 @@ std::vector<Problem> on_every_path(Problem problem, std::int64_t tokens);
 /// The same for f32 matmuls of these formats, at one token count for all, so that test cases share their kernels.
 std::vector<Problem> on_every_path(const std::vector<qj_format>& formats, std::int64_t k, std::int64_t n);
 
+std::vector<qj_format> all_formats();
 /// All formats, or one for each way of decoding where kernels are dear.
 std::vector<qj_format> some_formats();
 

@@ -93,6 +93,16 @@ Rows sample_rows(const Problem& problem, Scales scales) {
   return rows;
 }
 
+Rows lopsided_rows(const Problem& problem, std::int64_t count, float factor) {
+  const qj_format_info& format = quantjit::format_by_id(problem.format);
+  Rows rows = sample_rows(problem);
+  rows.name = "lopsided rows";
+  for (std::int64_t first = 0; first < distinct_weights(problem); first += format.block_weights)
+    if (first % problem.k < count)
+      reals_of(format).multiply(&rows.bytes[first / format.block_weights * format.block_bytes], factor);
+  return rows;
+}
+
 Rows constant_rows(const Problem& problem, float value) {
   // Some byte, repeated over a block's integers, makes all its weights equal. The least leaves the scale most precise.
   const qj_format_info& format = quantjit::format_by_id(problem.format);

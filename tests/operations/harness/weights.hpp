@@ -26,6 +26,8 @@ struct Rows {
 };
 
 Rows sample_rows(const Problem& problem, Scales scales = Scales::even);
+/// Sample rows whose first `count` weights, a whole number of blocks, are `factor` times larger.
+Rows lopsided_rows(const Problem& problem, std::int64_t count, float factor);
 /// Every weight is `value`, as nearly as the format's scale allows.
 Rows constant_rows(const Problem& problem, float value);
 /// Any bits at all: subnormal, infinite and NaN scales too.
