@@ -44,7 +44,8 @@ std::vector<std::string> detect_targets(const quantjit::Library& library) {
     for (const Json& device : machine.at("devices"))
       if (device.at("is_gpu") && !text_at(device, "target").empty()) targets.push_back(text_at(device, "target"));
   }
-  if (targets.empty()) targets.emplace_back(quantjit::Device(library, "cpu").info().target);
+  // The default device is then the CPU, and opening it tells the user why any GPU was passed over.
+  if (targets.empty()) targets.emplace_back(quantjit::Device(library).info().target);
   return targets;
 }
 

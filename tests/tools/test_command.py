@@ -305,6 +305,20 @@ def test_prewarm_serves_the_other_commands(mixed_model: Path, tmp_path: Path) ->
     quantjit("bench", mixed_model, "--device", "cpu", "--tokens", 300, cache_dir=cache, no_compile=1)
 
 
+def test_prewarm_says_why_it_passes_over_a_gpu(model: Path, monkeypatch: pytest.MonkeyPatch) -> None:
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(Path(os.environ["QUANTJIT_BIN"]).parents[1] / "emulation"))
+    monkeypatch.setenv("QJ_EMULATED_GPUS", "3.5:4")
+    result = quantjit("prewarm", model)
+    assert result.stdout.startswith("cpu:")
+    assert "compute capability 3.5" in result.stderr
+
+
+def test_cache_list_says_when_there_is_no_folder(monkeypatch: pytest.MonkeyPatch) -> None:
+    for name in ("QUANTJIT_CACHE_DIR", "XDG_CACHE_HOME", "HOME"):
+        monkeypatch.delenv(name, raising=False)
+    assert quantjit("cache", "list").stdout.startswith("No cache folder")
+
+
 def test_cache_commands(tmp_path: Path) -> None:
     first, second, archive = tmp_path / "first", tmp_path / "second", tmp_path / "archive"
     prewarm = ["prewarm", "--format", "f32", "--shape", f"{K}x{N}", "--target", "cpu"]

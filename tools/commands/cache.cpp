@@ -29,8 +29,8 @@ void print_report(const CacheOptions& options, const Json& report, const Json& f
   print_entries(report.value("entries", Json::array()));
   for (const Json& fault : faults) fmt::print("{}: {}\n", text_at(fault, "path"), text_at(fault, "reason"));
   const std::string usage = usage_text(report.at("count"), report.at("bytes"));
-  const std::string folder =
-      report.at("folder") == "" ? "No cache folder (set QUANTJIT_CACHE_DIR)" : text_at(report, "folder");
+  std::string folder = text_at(report, "folder");
+  if (folder.empty()) folder = "No cache folder (set QUANTJIT_CACHE_DIR)";
   switch (options.action) {
     case QJ_CACHE_LIST: fmt::print("{}: {}\n", folder, usage); break;
     case QJ_CACHE_VERIFY: fmt::print("{}: {} verified\n", folder, usage); break;
