@@ -65,7 +65,7 @@ QJ_API qj_status qj_reference_decode(qj_format format, const void* blocks, int64
 /* Fills host memory with `count` seeded weights, of about a trained layer's size and spread, as GGUF bytes. */
 QJ_API qj_status qj_sample_weights(qj_format format, uint64_t seed, int64_t count, void* blocks);
 
-/* ---- The library handle: settings, threads, the cache and callbacks */
+/* ---- The library handle: settings, the cache and callbacks */
 
 typedef struct qj_library qj_library;
 
