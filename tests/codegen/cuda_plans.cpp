@@ -80,7 +80,7 @@ TEST_CASE("A schedule covers every tile once, in even shares", "[cuda][schedule]
       if (inside && schedule.narrow(tile) == (narrow && token_tile == token_tiles - 1))
         places.emplace(panel, token_tile);
     }
-    REQUIRE(std::ssize(places) == panels * token_tiles);
+    REQUIRE(std::ssize(places) == std::int64_t{panels} * token_tiles);
   }
 }
 
