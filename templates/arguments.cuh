@@ -13,6 +13,7 @@ struct WeightMatrix {
   int row_bytes;  // unpacked
   int row_tiles;
   int k_tiles;
+  bool read_once;  // so it should leave L2 first, and not push out activations, sums and code
 };
 
 struct Activations {

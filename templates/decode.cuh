@@ -64,7 +64,7 @@ QJ_DEVICE void prefetch_panel(const WeightMatrix& weights, int first_row_tile) {
 template <class Weights, class Plan>
 QJ_DEVICE void decode(const MatmulArguments& arguments) {
   using Columns = TokenColumns<Weights, typename Plan::In, Plan::kTokens, Plan::kK>;
-  using Ring = WeightRing<typename Weights::Tile, Plan::kDepth, true>;
+  using Ring = WeightRing<typename Weights::Tile, Plan::kDepth>;
   constexpr int kTiles = divide_up(Plan::kK, Weights::kTileK);
   constexpr int kTileSums = kTileRows / 2 * Plan::kTokens;
   struct Shared {

@@ -11,7 +11,7 @@ namespace qj::gpu {
 template <class Weights, class Plan>
 QJ_DEVICE void dequantize(const DequantizeArguments& arguments) {
   using Out = typename Plan::Out;
-  using Ring = WeightRing<typename Weights::Tile, 1, true>;
+  using Ring = WeightRing<typename Weights::Tile, 1>;
   struct Shared {
     typename Ring::Storage rings[Plan::kWarps];
     Codebook<Weights> codebook;

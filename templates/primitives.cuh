@@ -217,15 +217,15 @@ QJ_DEVICE void barrier_wait_until(Barrier& barrier, u32 deadline) {
 
 // ---- Asynchronous copies from global to shared memory. Addresses and sizes are multiples of 16 bytes.
 
-/// Counts its bytes into `barrier`. The source is read once, so it is the first to leave L2 if `kStreaming`.
-template <bool kStreaming>
-QJ_DEVICE void copy_bulk(void* to, const void* from, int bytes, Barrier& barrier) {
-  constexpr u64 kEvictFirst = 0x12f0000000000000;  // what createpolicy returns for these
-  constexpr u64 kEvictNormal = 0x1000000000000000;
+/// What createpolicy returns for evict_first and evict_normal.
+QJ_DEVICE u64 l2_policy(bool read_once) { return read_once ? 0x12f0000000000000 : 0x1000000000000000; }
+
+/// Counts its bytes into `barrier`.
+QJ_DEVICE void copy_bulk(void* to, const void* from, int bytes, Barrier& barrier, bool read_once) {
   asm volatile(
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::
           "r"(shared_address(to)),
-      "l"(from), "r"(bytes), "r"(shared_address(&barrier)), "l"(kStreaming ? kEvictFirst : kEvictNormal)
+      "l"(from), "r"(bytes), "r"(shared_address(&barrier)), "l"(l2_policy(read_once))
       : "memory");
 }
 
@@ -244,7 +244,8 @@ QJ_DEVICE void copy_box(void* to, const TensorMap& map, int column, int row, Bar
 }
 QJ_DEVICE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
 
-/// Writes 16 bytes: the first `bytes` (0 to 16) of `from`, then zeros.
+/// Writes 16 bytes: the first `bytes` (0 to 16) of `from`, then zeros. It takes no L2 policy: with one, NVRTC 13.0
+/// assembles an instruction that an H100 rejects.
 QJ_DEVICE void copy_16(void* to, const void* from, int bytes) {
   asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from), "r"(bytes)
                : "memory");

@@ -33,8 +33,7 @@ struct Pace {
   }
 };
 
-/// kStreaming says that no other block will want the same bytes.
-template <class Tile, int kDepth, bool kStreaming>
+template <class Tile, int kDepth>
 class WeightRing {
  public:
   struct alignas(16) Storage {
@@ -86,7 +85,7 @@ class WeightRing {
 
  private:
   QJ_DEVICE void fetch(int stage, TileIndex index) {
-    Tile::template fetch<kStreaming>(storage_.stages[stage], matrix_, index, lane_, storage_.full[stage]);
+    Tile::fetch(storage_.stages[stage], matrix_, index, lane_, storage_.full[stage]);
   }
 
   Storage& storage_;

@@ -24,12 +24,11 @@ class PackedTile {
   QJ_DEVICE static i64 row_tile_bytes(const WeightMatrix& matrix) { return i64{matrix.k_tiles} * kBytes; }
 
   /// A whole warp calls this.
-  template <bool kStreaming>
   QJ_DEVICE static void fetch(u8* to, const WeightMatrix& matrix, TileIndex index, int /*lane*/, Barrier& full) {
     if (!elect_one()) return;
     const u32 tile = static_cast<u32>(index.row_tile) * matrix.k_tiles + index.k_tile;
     barrier_arrive_expecting(full, kBytes);
-    copy_bulk<kStreaming>(to, matrix.bytes + u64{tile} * kBytes, kBytes, full);
+    copy_bulk(to, matrix.bytes + u64{tile} * kBytes, kBytes, full, matrix.read_once);
   }
 
   QJ_DEVICE PackedTile(const u8* bytes, const WeightMatrix& /*matrix*/, int /*k_tile*/, int lane)
@@ -64,7 +63,6 @@ class UnpackedTile {
   QJ_DEVICE static i64 row_tile_bytes(const WeightMatrix& matrix) { return i64{matrix.row_bytes} * kTileRows; }
 
   /// Whatever lies past the end of a row or of the matrix arrives as zeros, and is not read.
-  template <bool /*kStreaming*/>
   QJ_DEVICE static void fetch(u8* to, const WeightMatrix& matrix, TileIndex index, int lane, Barrier& full) {
     const u8* const rows = matrix.bytes + index.row_tile * row_tile_bytes(matrix);
     const int height = lesser(matrix.rows - index.row_tile * kTileRows, int{kTileRows});

@@ -23,8 +23,7 @@ struct Wgmma {
   static constexpr int kBoxBytes = Plan::kNarrowTokens * kChunkK * sizeof(Half);
   static_assert(kTileChunks % Plan::kStageChunks == 0);
 
-  // With tiles this narrow there is seldom more than one tile of tokens, so each weight is read once.
-  using Ring = WeightRing<typename Weights::Tile, Plan::kDepth, (Plan::kTokens < 128)>;
+  using Ring = WeightRing<typename Weights::Tile, Plan::kDepth>;
 
   struct Shared {
     alignas(1024) u8 activations[Plan::kStages][Plan::kStageChunks][kBoxes][kBoxBytes];

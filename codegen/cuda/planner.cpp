@@ -5,17 +5,10 @@
 #include <algorithm>
 #include <array>
 #include <iterator>
-#include <set>
-#include <sstream>
 #include <stdexcept>
 
 namespace qj::cuda {
 namespace {
-
-std::set<std::string> words(const std::string& text) {
-  std::istringstream in(text);
-  return {std::istream_iterator<std::string>(in), {}};
-}
 
 int planned(std::int64_t tokens) { return static_cast<int>(std::clamp<std::int64_t>(tokens, 1, kMostPlannedTokens)); }
 
@@ -35,9 +28,9 @@ Planner::Planner(const Problem& problem, const Architecture& architecture, std::
     if (family->supports(architecture))
       std::ranges::move(family->candidates(*workload_), std::back_inserter(candidates_));
 
-  if (const auto required = words(std::string(wanted)); !required.empty()) {
+  if (!wanted.empty()) {
     const std::string example = candidates_.front()->text();
-    std::erase_if(candidates_, [&](const auto& plan) { return !std::ranges::includes(words(plan->text()), required); });
+    std::erase_if(candidates_, [&](const auto& plan) { return !plan_matches(plan->text(), wanted); });
     if (candidates_.empty())
       throw std::invalid_argument(fmt::format(R"(no plan for {} on {} matches "{}"; a plan looks like "{}")",
                                               describe(problem), architecture.name, wanted, example));

@@ -156,6 +156,7 @@ class WgmmaPlan final : public Plan {
     constexpr double kStagedBytes = 3.8;  // of each activation, as if all came from memory
     constexpr double kPowerShare = 0.3;   // the clock is held to a power limit, so idle multiprocessors speed the rest
     constexpr double kIdleMemory = 0.25;  // though they fetch nothing
+    constexpr double kLoneGroup = 1.03;   // one group alone stalls its fetches whenever it waits
     constexpr double kWrittenPerClock = 48;
 
     // Work is counted in k tiles of a wide tile: the busiest block's, and the average block's.
@@ -175,7 +176,8 @@ class WgmmaPlan final : public Plan {
     const double tile_bytes = 4.0 * p_.warps() * gpu::kTileRows * std::min(p_.tokens, tokens);
     const double writing = (waves + parts_per_share(schedule)) * tile_bytes / kWrittenPerClock;
     const double compute = (1 - kPowerShare) * (busiest * unit + writing) + kPowerShare * mean * unit;
-    const double memory = workload_.weight_clocks(processors) * (1 + kIdleMemory * (1 - mean / busiest));
+    const double memory = workload_.weight_clocks(processors) * (p_.groups == 1 ? kLoneGroup : 1) *
+                          (1 + kIdleMemory * (1 - mean / busiest));
     const double staging =
         workload_.memory_clocks(kStagedBytes * tokens * static_cast<double>(workload_.problem.k), processors);
     return kStart + (crowded() ? kCrowded : 0) + staging + overlapped(compute, memory, 6) +

@@ -59,7 +59,8 @@ class GpuKernel final : public Kernel {
             .rows = static_cast<int>(problem_.n),
             .row_bytes = static_cast<int>(problem_.row_bytes()),
             .row_tiles = static_cast<int>(ceil_div(problem_.n, gpu::kTileRows)),
-            .k_tiles = static_cast<int>(tiles(1))};
+            .k_tiles = static_cast<int>(tiles(1)),
+            .read_once = true};
   }
 
   [[nodiscard]] std::int64_t tiles(std::int64_t row_tiles) const { return row_tiles * ceil_div(problem_.k, tile_.k()); }

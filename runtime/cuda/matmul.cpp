@@ -83,6 +83,9 @@ void Matmul::run(const gpu::WeightMatrix& weights, const qj_matmul_args& args, C
       .y = {.values = args.y, .stride = args.y_stride, .bias = args.bias, .accumulate = args.beta != 0},
       .token_factors = nullptr,
       .partial = {}};
+  // Up to this many tokens, the blocks that share weights run at the same time.
+  constexpr int kTokensInOnePass = 128;
+  arguments.weights.read_once = tokens <= std::max(route.needs.tile_tokens, kTokensInOnePass);
   const auto scope = gpu_.enter();
   if (route.needs.tile_tokens > 0) stage(arguments, route.needs, args, stream);
   launch(route.function, blocks, &arguments, stream, true);

@@ -75,8 +75,7 @@ inline Vector<float, 4> load_once(const Vector<float, 4>* from) { return *from; 
 inline u32 clock_now() { return 0; }
 inline void barrier_wait_until(Barrier&, u32) {}
 
-template <bool kStreaming>
-void copy_bulk(void* to, const void* from, int bytes, Barrier& barrier) {
+inline void copy_bulk(void* to, const void* from, int bytes, Barrier& barrier, bool /*read_once*/) {
   emulation::copy_bulk(to, from, bytes, barrier);
 }
 /// Touches both ends, so that a prefetch past a buffer faults.
