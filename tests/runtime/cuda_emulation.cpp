@@ -193,7 +193,7 @@ QJ_KERNEL(pipeline, 128, Arguments) {
   sync_block();
   if (thread == 128) {
     barrier_arrive_expecting(shared.w_in, sizeof shared.w);
-    copy_bulk<true>(shared.w, arguments.w + (bug == kMisalignedCopy), sizeof shared.w, shared.w_in);
+    copy_bulk(shared.w, arguments.w + (bug == kMisalignedCopy), sizeof shared.w, shared.w_in, true);
     for (int chunk = 0; chunk < 5 + (bug == kCopyNeverAwaited); ++chunk) {
       barrier_wait(shared.free[chunk % 2], (chunk / 2 & 1) ^ 1);
       barrier_arrive_expecting(shared.full[chunk % 2], 16 * 128);
