@@ -52,7 +52,7 @@ TEST_CASE("Sums of a group's activations that pass 65504", "[faults][range]") {
 // Moving scale from activations into weights, as smoothing does, leaves the small blocks as important as the large.
 TEST_CASE("A row's large blocks leave its small ones their precision", "[faults][range]") {
   constexpr std::int64_t kLarge = 256;
-  constexpr float kFactor = 300;
+  constexpr float kFactor = 1000;
   for (const Prepared& prepared : prepare(on_every_path(all_formats(), 1024, 64))) {
     Activations x = sample_activations(prepared.problem, 8);
     for (std::int64_t i = 0; i < std::ssize(x); ++i)
