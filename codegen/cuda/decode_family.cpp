@@ -76,10 +76,11 @@ class DecodePlan final : public Plan {
     const double conversions = p_.warps * (static_cast<double>(warp_tiles - 1) / rows + 1);
     const double work = kStartAndFinish + kPerInstruction * p_.warps * warp_tiles * decoder_.instructions +
                         kPerConversion * conversions;
-    // L2 serves the activations, and the weights if several blocks want them.
+    // L2 serves the activations, and the weights if several blocks want them. Those blocks drift apart, and often miss.
+    const double per_shared_byte = workload_.problem.packed ? 1.25 : 2;
     const double l2_bytes =
         conversions * p_.tokens * workload_.tile.k() * bytes_of(workload_.problem.input) +
-        (panels.token_tiles.value() > 1 ? 1.0 * rows * workload_.k_tiles() * decoder_.tile_bytes : 0);
+        (panels.token_tiles.value() > 1 ? per_shared_byte * rows * workload_.k_tiles() * decoder_.tile_bytes : 0);
     const double feed = overlapped(workload_.weight_clocks(processors),
                                    waves * l2_bytes / workload_.architecture.l2_bytes_per_clock, 4);
     return overlapped(waves * work, kStartAndFinish + feed, 6);

@@ -157,6 +157,7 @@ class WgmmaPlan final : public Plan {
     constexpr double kPowerShare = 0.3;   // the clock is held to a power limit, so idle multiprocessors speed the rest
     constexpr double kIdleMemory = 0.25;  // though they fetch nothing
     constexpr double kLoneGroup = 1.03;   // one group alone stalls its fetches whenever it waits
+    constexpr double kAllNarrow = 1.15;   // rings and stages that were sized for twice the tokens
     constexpr double kWrittenPerClock = 48;
 
     // Work is counted in k tiles of a wide tile: the busiest block's, and the average block's.
@@ -180,7 +181,8 @@ class WgmmaPlan final : public Plan {
                           (1 + kIdleMemory * (1 - mean / busiest));
     const double staging =
         workload_.memory_clocks(kStagedBytes * tokens * static_cast<double>(workload_.problem.k), processors);
-    return kStart + (crowded() ? kCrowded : 0) + staging + overlapped(compute, memory, 6) +
+    return kStart + (crowded() ? kCrowded : 0) + staging +
+           (schedule.wide_tiles() == 0 ? kAllNarrow : 1) * overlapped(compute, memory, 6) +
            reduce_clocks(schedule, tile_bytes / processors);
   }
 

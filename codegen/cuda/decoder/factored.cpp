@@ -76,7 +76,7 @@ class Weigher {
     for (int part = 0; part < own_parts_; ++part) {
       std::string& sum = by_real[widen_pair(product.real.type, own_bits(product.real.field, part))];
       if (!product.integer) {
-        sum = sum.empty() ? term(part) : out.let("auto", "weighed", sum + " + " + term(part), 2);
+        sum = sum.empty() ? term(part) : out.let("auto", "weighed", fmt::format("{} + {}", sum, term(part)), 2);
         continue;
       }
       const std::string bits = own_bits(product.integer->field, part);
