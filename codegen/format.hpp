@@ -51,6 +51,7 @@ enum class FloatType : std::uint8_t {
   f32,
   f16,
   bf16,
+  e4m3,   // gpu::Fp8. An input or output of this type is MXFP8.
   e8m0,   // 2^(byte - 127). 255 is 2^128, which fits f32 only once the Product's exponent is added.
   ue4m3,  // E4M3, except that 0x7F is zero and that the top bit is otherwise ignored: 0xFF is 480.
 };
@@ -119,11 +120,17 @@ struct Format {
   std::optional<Product> scale{};
   std::optional<Product> minimum{};
   std::map<std::string, Field> fields;
+  /// Unpacked, the last byte of each block is kept in an array of its own, in a gpu::ScaleOrder.
+  bool scales_apart = false;
 
   [[nodiscard]] const Field& field(const std::string& field_name) const { return fields.at(field_name); }
   /// How many consecutive weights one value of the field governs.
   [[nodiscard]] int run(const std::string& field_name) const { return block_weights / field(field_name).count(); }
   [[nodiscard]] std::int64_t bytes(std::int64_t weights) const { return weights / block_weights * block_bytes; }
+  /// The same, less any scales that are kept apart.
+  [[nodiscard]] std::int64_t bytes_in_line(std::int64_t weights) const {
+    return bytes(weights) - (scales_apart ? weights / block_weights : 0);
+  }
 };
 
 /// The least and greatest value of an integer.

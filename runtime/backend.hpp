@@ -49,9 +49,10 @@ class Kernel {
   virtual void matmul(const qj_matmul_args& args, qj_stream stream) const = 0;
   /// CPU only.
   virtual void matmul_slice(const qj_matmul_args& args, int stage, int slice, int slices) const = 0;
-  /// Packs or unpacks, as the problem says.
-  virtual void convert(const void* from, void* to, qj_stream stream) const = 0;
+  /// Packs or unpacks, as the problem says. `scales` are the unpacked side's, if it keeps them apart.
+  virtual void convert(const void* from, void* to, void* scales, qj_stream stream) const = 0;
   virtual void dequantize(const qj_dequantize_args& args, qj_stream stream) const = 0;
+  virtual void quantize(const qj_quantize_args& args, qj_stream stream) const = 0;
 };
 
 struct DeviceInfo {

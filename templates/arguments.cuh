@@ -2,6 +2,7 @@
 #pragma once
 
 #include "activation.cuh"
+#include "mxfp8.cuh"
 #include "schedule.cuh"
 #include "types.cuh"
 
@@ -24,6 +25,7 @@ struct Activations {
   const void* values;
   i64 stride;
   int tokens;
+  BlockScales<const u8> scales{};  // of MXFP8
 };
 
 struct Output {
@@ -32,6 +34,7 @@ struct Output {
   const float* bias;        // or null
   const float* multiplier;  // of the product, or null
   bool accumulate;
+  BlockScales<u8> scales{};  // of MXFP8
 };
 
 /// What a gated matmul has beyond the gate's Output.
@@ -147,6 +150,15 @@ struct DequantizeArguments {
   void* values;
   i64 stride;
   const float* multiplier;  // of every weight, or null
+};
+
+inline constexpr int kQuantizedPerThread = 16;
+
+struct QuantizeArguments {
+  Activations x;
+  u8* codes;
+  i64 stride;
+  BlockScales<u8> scales;
 };
 
 struct ExpandArguments {

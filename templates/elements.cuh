@@ -72,6 +72,21 @@ QJ_DEVICE Vector<Half2, kCount / 2> to_halves(const Vector<T, kCount>& vector, f
   return halves;
 }
 
+/// The scale of a block of MXFP8.
+class BlockScale {
+ public:
+  /// From its largest magnitude, passing over NaNs.
+  QJ_DEVICE explicit BlockScale(float peak) : scale_(block_scale_for(bits_of(peak))) {}
+
+  [[nodiscard]] QJ_DEVICE u8 byte() const { return static_cast<u8>(scale_); }
+  [[nodiscard]] QJ_DEVICE u32 codes(Float2 pair) const {
+    return to_fp8_pair(pair * float_of(block_factor_bits(254 - scale_)));
+  }
+
+ private:
+  u32 scale_;
+};
+
 /// How an element type is held in registers on its way to memory and back.
 template <class T>
 struct Element;

@@ -115,13 +115,13 @@ class Epilogue {
         Float2 kept[kBatch / 2];
         QJ_UNROLL
         for (int i = 0; i < kBatch / 2; ++i) mailbox(own, i) = is_up ? pairs[0][2 * i] : pairs[0][2 * i + 1];
-        sync_two_warps(own / 2);
+        sync_team<2>(own / 2);
         QJ_UNROLL
         for (int i = 0; i < kBatch / 2; ++i) {
           const Float2 other = mailbox(own ^ 1, i);
           kept[i] = activate(formula, is_up ? other : pairs[0][2 * i], is_up ? pairs[0][2 * i + 1] : other);
         }
-        sync_two_warps(own / 2);
+        sync_team<2>(own / 2);
         put(store, kept, token, lane % 4 * 2 + own % 2, [](int i) { return 8 * i; });
       } else {
         QJ_UNROLL

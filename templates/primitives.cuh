@@ -4,6 +4,7 @@
 #pragma once
 
 #include "capabilities.cuh"
+#include "mxfp8.cuh"
 #include "types.cuh"
 
 #define QJ_DEVICE __device__ __forceinline__
@@ -41,8 +42,11 @@ QJ_DEVICE u32 shared_address(const void* pointer) { return static_cast<u32>(__cv
 QJ_DEVICE void sync_warp() { __syncwarp(); }
 QJ_DEVICE void sync_block() { __syncthreads(); }
 
-/// Warps 2 * pair and 2 * pair + 1, of the first 30.
-QJ_DEVICE void sync_two_warps(int pair) { asm volatile("bar.sync %0, 64;" ::"r"(pair + 1) : "memory"); }
+/// The kWarps warps from team * kWarps on. There are up to 15 teams.
+template <int kWarps>
+QJ_DEVICE void sync_team(int team) {
+  asm volatile("bar.sync %0, %1;" ::"r"(team + 1), "n"(kWarps * kWarpSize) : "memory");
+}
 /// In shared memory. Returns what was there.
 QJ_DEVICE int atomic_add(int& counter, int value) { return atomicAdd(&counter, value); }
 /// Of the threads of a cluster that have not exited. Of their writes, it orders only published barriers.
@@ -216,8 +220,34 @@ QJ_DEVICE u32 to_bfloat2(Float2 pair) {
 #endif
 }
 
+/// Two E4M3 codes, the first in the low byte, as round_to_fp8 gives them.
+QJ_DEVICE u32 to_fp8_pair(Float2 pair) {
+#if __CUDA_ARCH__ >= 890
+  u16 result;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %2, %1;" : "=h"(result) : "f"(pair.x), "f"(pair.y));
+  return result;
+#else
+  return round_to_fp8(bits_of(pair.x)) | round_to_fp8(bits_of(pair.y)) << 8;
+#endif
+}
+
+/// Of the low half.
+QJ_DEVICE Float2 from_fp8_pair(u32 pair) {
+#if __CUDA_ARCH__ >= 890
+  Half2 halves;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(static_cast<u16>(pair)));
+  return from_half2(halves);
+#else
+  return {float_of(fp8_in_float(pair)) * kFp8Unit, float_of(fp8_in_float(pair >> 8)) * kFp8Unit};
+#endif
+}
+
 // ---- Global memory, where `wanted`. An epilogue has hundreds of these, and as branches they double its compile time.
 
+QJ_DEVICE void store_if(bool wanted, void* to, u8 value) {
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.u8 [%1], %2;}" ::"r"(u32{wanted}), "l"(to),
+               "r"(u32{value}));
+}
 QJ_DEVICE void store_if(bool wanted, void* to, u16 value) {
   asm volatile("{.reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.u16 [%1], %2;}" ::"r"(u32{wanted}), "l"(to),
                "h"(value));

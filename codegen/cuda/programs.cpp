@@ -82,6 +82,18 @@ Program convert_program(const Problem& problem) {
                    .shared_bytes = gpu::kTileRows * tile.span()});
 }
 
+Program quantize_program(const Problem& problem) {
+  return assemble({.name = fmt::format("quantize_{}_k{}", name_of(problem.input), problem.k),
+                   .header = "quantize_rows.cuh",
+                   .definitions = "",
+                   .plan = element_alias("In", problem.input) + constants({{"kK", static_cast<int>(problem.k)}}),
+                   .function = "quantize_rows<Plan>",
+                   .arguments = "QuantizeArguments",
+                   .threads = 128,
+                   .registers = 64,
+                   .shared_bytes = 0});
+}
+
 Program dequantize_program(const Problem& problem) {
   constexpr int kWarps = 4;
   const Decoder decoder = exact_decoder(problem);

@@ -14,5 +14,6 @@ Program route_program(const Problem& problem);
 Program convert_program(const Problem& problem);
 /// A warp takes a tile at a time.
 Program dequantize_program(const Problem& problem);
+Program quantize_program(const Problem& problem);
 
 }  // namespace qj::cuda

@@ -19,7 +19,7 @@ std::string alias(std::string_view name, std::string_view type) {
 }
 
 std::string element_alias(std::string_view name, FloatType type) {
-  return alias(name, std::array{"float", "Half", "BFloat"}.at(static_cast<std::size_t>(type)));
+  return alias(name, std::array{"float", "Half", "BFloat", "Fp8"}.at(static_cast<std::size_t>(type)));
 }
 
 std::string identifier(std::string_view text) {

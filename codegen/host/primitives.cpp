@@ -115,7 +115,7 @@ Value look_up_words(std::span<const std::uint16_t> table, Value indices) {
   return choose(choices, indices, 2 * lanes);
 }
 
-Scalar storage_of(FloatType type) { return std::array{i32, i16, i16, i8, i8}.at(static_cast<std::size_t>(type)); }
+Scalar storage_of(FloatType type) { return std::array{i32, i16, i16, i8, i8, i8}.at(static_cast<std::size_t>(type)); }
 
 Value bits_to_f32(const Isa& isa, FloatType type, Value bits, int exponent) {
   if (type == FloatType::e8m0) {

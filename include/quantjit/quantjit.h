@@ -47,11 +47,24 @@ typedef void (*qj_sink)(void* user, const char* data, size_t bytes);
 
 typedef int32_t qj_format; /* the type id that GGUF files use */
 
+/* GGUF has no id for it. As weights, input or output, MXFP8 is a matrix of one-byte E4M3 codes, and an array of
+ * one-byte E8M0 scales, each for 32 codes of a row. */
+enum { QJ_FORMAT_MXFP8 = 1000 };
+
+/* With C scales to a row and T = ceil(C / 4), the scale of row m and column c is at: */
+typedef enum qj_scale_layout {
+  QJ_SCALES_LINEAR = 0, /* m * C + c */
+  QJ_SCALES_128X4 = 1   /* ((m / 128) * T + c / 4) * 512 + (m % 32) * 16 + (m / 32 % 4) * 4 + c % 4 */
+} qj_scale_layout;
+
+/* The size of the scales of `rows` rows of `width` codes. Its padding is never written, and may hold anything. */
+QJ_API qj_status qj_scale_bytes(qj_scale_layout layout, int64_t rows, int64_t width, size_t* bytes);
+
 typedef struct qj_format_info {
   qj_format id;
   const char* name;
   int32_t block_weights; /* k must be a multiple of this */
-  int32_t block_bytes;
+  int32_t block_bytes;   /* a scale that is kept apart included */
 } qj_format_info;
 
 /* Each returns static data, or NULL if there is no such format. Names ignore case. */
@@ -59,7 +72,8 @@ QJ_API const qj_format_info* qj_format_at(size_t index);
 QJ_API const qj_format_info* qj_format_by_id(qj_format id);
 QJ_API const qj_format_info* qj_format_by_name(const char* name);
 
-/* Decodes `count` weights of GGUF bytes in host memory with the scalar reference: exact, slow, and never compiled. */
+/* Decodes `count` weights of GGUF bytes in host memory with the scalar reference: exact, slow, and never compiled.
+ * For this call and the next, MXFP8 is `count` codes followed by their linear scales. */
 QJ_API qj_status qj_reference_decode(qj_format format, const void* blocks, int64_t count, float* values);
 
 /* Fills host memory with `count` seeded weights, of about a trained layer's size and spread, as GGUF bytes. */
@@ -129,8 +143,16 @@ QJ_API qj_status qj_free_bytes(qj_device* device, uint64_t* bytes);
 
 typedef struct qj_kernel qj_kernel;
 
-typedef enum qj_operation { QJ_MATMUL = 0, QJ_PACK = 1, QJ_UNPACK = 2, QJ_DEQUANTIZE = 3 } qj_operation;
-typedef enum qj_type { QJ_F32 = 0, QJ_F16 = 1, QJ_BF16 = 2 } qj_type;
+typedef enum qj_operation {
+  QJ_MATMUL = 0,
+  QJ_PACK = 1,
+  QJ_UNPACK = 2,
+  QJ_DEQUANTIZE = 3,
+  QJ_QUANTIZE = 4 /* activations to MXFP8. Its problem has only k, input and output_scales. */
+} qj_operation;
+
+/* The last is for a matmul's input or output, whose rows are then a multiple of 32 long. */
+typedef enum qj_type { QJ_F32 = 0, QJ_F16 = 1, QJ_BF16 = 2, QJ_MXFP8 = 3 } qj_type;
 
 typedef enum qj_layout {
   QJ_UNPACKED = 0, /* rows of blocks, as in a GGUF file */
@@ -152,7 +174,13 @@ typedef enum qj_gated_weights {
   QJ_FUSED_WEIGHT = 2   /* one of 2 n rows: gate's, then up's */
 } qj_gated_weights;
 
-enum { QJ_MAX_EXPERTS = 4096, QJ_MAX_TOP_K = 256 };
+enum { QJ_MAX_EXPERTS = 4096, QJ_MAX_TOP_K = 256, QJ_MAX_SIBLINGS = 3 };
+
+/* A further weight on a matmul's input, with an output of its own: K or V beside Q. */
+typedef struct qj_sibling {
+  qj_format format;
+  int64_t n;
+} qj_sibling;
 
 typedef struct qj_problem {
   size_t size;
@@ -173,6 +201,13 @@ typedef struct qj_problem {
   int32_t experts; /* 0, or how many matrices lie one after another in each weight; for matmul, pack and unpack */
   int32_t top_k;   /* of a matmul with experts: each token has this many slots, and each slot an expert */
   int32_t combine; /* then y is [tokens, n], the weighted sum of a token's slots in order; else [tokens, top_k, n] */
+
+  /* Of whatever is MXFP8. Packed weights hold their own scales. Each expert's scales follow the last one's whole. */
+  qj_scale_layout weight_scales, input_scales, output_scales;
+
+  /* Of a matmul that is not gated and has no experts. All share its k, layout and types. */
+  int32_t sibling_count;
+  const qj_sibling* siblings;
 } qj_problem;
 
 /* Whether a gated matmul on this target is one kernel, with neither gate nor up ever in the workspace whole. If not,
@@ -217,6 +252,17 @@ typedef struct qj_clamp {
   float limit, alpha, offset; /* the limit is from 0 to infinity, and the others are finite */
 } qj_clamp;
 
+/* These mean what they do for the first weight. */
+typedef struct qj_sibling_args {
+  const void* weights;
+  void* y;
+  int64_t y_stride;
+  const float* bias;
+  const float* multiplier;
+  const void* weight_scales;
+  void* y_scales;
+} qj_sibling_args;
+
 typedef struct qj_matmul_args {
   size_t size;
   const void* weights;
@@ -242,6 +288,15 @@ typedef struct qj_matmul_args {
    * where x or y has a row for each. A slot whose id is not an expert's has a result of zero, with no bias. */
   const int32_t* ids;        /* [tokens, top_k], contiguous. They are read by the device alone. */
   const float* slot_weights; /* likewise; to combine */
+
+  /* Of whatever is MXFP8 and not packed, whatever its codes' stride; aligned to QJ_ALIGNMENT. With MXFP8 output, beta
+   * is 0. */
+  const void* weight_scales;
+  const void* up_scales;
+  const void* x_scales;
+  void* y_scales;
+
+  const qj_sibling_args* siblings; /* one for each of the problem's, in host memory */
 } qj_matmul_args;
 
 QJ_API qj_status qj_matmul(const qj_kernel* kernel, const qj_matmul_args* args, qj_stream stream);
@@ -253,9 +308,11 @@ enum { QJ_STAGES = 3 };
 QJ_API qj_status qj_matmul_slice(const qj_kernel* kernel, const qj_matmul_args* args, int32_t stage, int32_t slice,
                                  int32_t slices);
 
-/* The two buffers must not overlap, except that on the CPU they may be the same one. Never store packed bytes. */
-QJ_API qj_status qj_pack(const qj_kernel* kernel, const void* unpacked, void* packed, qj_stream stream);
-QJ_API qj_status qj_unpack(const qj_kernel* kernel, const void* packed, void* unpacked, qj_stream stream);
+/* `scales` are those of unpacked MXFP8, and else NULL. The buffers must not overlap, except that on the CPU a GGUF
+ * format may be converted in place. Never store packed bytes. */
+QJ_API qj_status qj_pack(const qj_kernel* kernel, const void* unpacked, const void* scales, void* packed,
+                         qj_stream stream);
+QJ_API qj_status qj_unpack(const qj_kernel* kernel, const void* packed, void* unpacked, void* scales, qj_stream stream);
 
 typedef struct qj_dequantize_args {
   size_t size;
@@ -264,10 +321,25 @@ typedef struct qj_dequantize_args {
   int64_t y_stride;
   const int32_t* rows; /* NULL for all rows. An index outside [0, n) gives a row of zeros. */
   int64_t row_count;
-  const float* multiplier; /* NULL, or one value that scales every weight before it is rounded to the output type */
+  const float* multiplier;   /* NULL, or one value that scales every weight before it is rounded to the output type */
+  const void* weight_scales; /* of unpacked MXFP8 */
 } qj_dequantize_args;
 
 QJ_API qj_status qj_dequantize(const qj_kernel* kernel, const qj_dequantize_args* args, qj_stream stream);
+
+/* Each 32 values get the scale s = clamp(ceil(log2(amax / 448)) + 127, 0, 254), and the codes E4M3(x * 2^(127 - s)),
+ * rounded to nearest even and saturated. A NaN becomes the code 0x7F, and does not count in amax. A matmul's MXFP8
+ * output is its f32 result, quantized in the same way. */
+typedef struct qj_quantize_args {
+  size_t size;
+  const void* x; /* [tokens, k] */
+  void* y;       /* likewise */
+  void* y_scales;
+  int64_t tokens;
+  int64_t x_stride, y_stride;
+} qj_quantize_args;
+
+QJ_API qj_status qj_quantize(const qj_kernel* kernel, const qj_quantize_args* args, qj_stream stream);
 
 /* ---- Ahead of time. `target` names an architecture ("sm_90a", "cpu", ...), and needs no such device. */
 

@@ -31,6 +31,12 @@ inline void check(qj_status status) {
   if (status != QJ_OK) throw Error(status, qj_last_error());
 }
 
+}  // namespace quantjit
+
+inline bool operator==(const qj_sibling& a, const qj_sibling& b) { return a.format == b.format && a.n == b.n; }
+
+namespace quantjit {
+
 // These mirror the C structs, with defaults, so that a designated initializer need name only the fields in use.
 struct Problem {
   qj_operation operation = QJ_MATMUL;
@@ -45,6 +51,8 @@ struct Problem {
   qj_format up_format = 0;
   int32_t experts = 0, top_k = 0;
   bool combine = false;
+  qj_scale_layout weight_scales = QJ_SCALES_LINEAR, input_scales = QJ_SCALES_LINEAR, output_scales = QJ_SCALES_LINEAR;
+  std::vector<qj_sibling> siblings{};
 
   bool operator==(const Problem&) const = default;
 };
@@ -68,6 +76,11 @@ struct MatmulArgs {
   const qj_clamp* clamp = nullptr;
   const int32_t* ids = nullptr;
   const float* slot_weights = nullptr;
+  const void* weight_scales = nullptr;
+  const void* up_scales = nullptr;
+  const void* x_scales = nullptr;
+  void* y_scales = nullptr;
+  const qj_sibling_args* siblings = nullptr;
 };
 
 struct DequantizeArgs {
@@ -77,15 +90,41 @@ struct DequantizeArgs {
   const int32_t* rows = nullptr;
   int64_t row_count = 0;
   const float* multiplier = nullptr;
+  const void* weight_scales = nullptr;
+};
+
+struct QuantizeArgs {
+  const void* x = nullptr;
+  void* y = nullptr;
+  void* y_scales = nullptr;
+  int64_t tokens = 0;
+  int64_t x_stride = 0, y_stride = 0;
 };
 
 namespace detail {
 
 inline qj_problem to_c(const Problem& p) {
   const char* plan = p.plan.empty() ? nullptr : p.plan.c_str();
-  return {sizeof(qj_problem), p.operation, p.format,  p.k,     p.n,
-          p.layout,           p.input,     p.output,  plan,    p.activation,
-          p.gated_weights,    p.up_format, p.experts, p.top_k, p.combine ? 1 : 0};
+  return {sizeof(qj_problem),
+          p.operation,
+          p.format,
+          p.k,
+          p.n,
+          p.layout,
+          p.input,
+          p.output,
+          plan,
+          p.activation,
+          p.gated_weights,
+          p.up_format,
+          p.experts,
+          p.top_k,
+          p.combine ? 1 : 0,
+          p.weight_scales,
+          p.input_scales,
+          p.output_scales,
+          static_cast<int32_t>(p.siblings.size()),
+          p.siblings.data()};
 }
 
 inline std::vector<qj_problem> to_c(std::span<const Problem> problems) {
@@ -115,7 +154,12 @@ inline qj_matmul_args to_c(const MatmulArgs& a) {
           a.up_multiplier,
           a.clamp,
           a.ids,
-          a.slot_weights};
+          a.slot_weights,
+          a.weight_scales,
+          a.up_scales,
+          a.x_scales,
+          a.y_scales,
+          a.siblings};
 }
 
 inline void append_text(void* text, const char* data, size_t bytes) {
@@ -150,6 +194,12 @@ inline const qj_format_info& format_by_name(const std::string& name) {
 inline size_t weight_bytes(qj_format format, int64_t count) {
   const qj_format_info& info = format_by_id(format);
   return static_cast<size_t>(count / info.block_weights) * static_cast<size_t>(info.block_bytes);
+}
+
+inline size_t scale_bytes(qj_scale_layout layout, int64_t rows, int64_t width) {
+  size_t bytes = 0;
+  check(qj_scale_bytes(layout, rows, width, &bytes));
+  return bytes;
 }
 
 inline std::vector<float> reference_decode(qj_format format, const void* blocks, int64_t count) {
@@ -287,17 +337,31 @@ class Kernel {
   }
 
   void pack(const void* unpacked, void* packed, qj_stream stream = nullptr) const {
-    check(qj_pack(get(), unpacked, packed, stream));
+    pack_with_scales(unpacked, nullptr, packed, stream);
+  }
+
+  void pack_with_scales(const void* unpacked, const void* scales, void* packed, qj_stream stream = nullptr) const {
+    check(qj_pack(get(), unpacked, scales, packed, stream));
   }
 
   void unpack(const void* packed, void* unpacked, qj_stream stream = nullptr) const {
-    check(qj_unpack(get(), packed, unpacked, stream));
+    unpack_with_scales(packed, unpacked, nullptr, stream);
+  }
+
+  void unpack_with_scales(const void* packed, void* unpacked, void* scales, qj_stream stream = nullptr) const {
+    check(qj_unpack(get(), packed, unpacked, scales, stream));
   }
 
   void dequantize(const DequantizeArgs& args, qj_stream stream = nullptr) const {
-    const qj_dequantize_args converted{sizeof converted, args.weights,   args.y,         args.y_stride,
-                                       args.rows,        args.row_count, args.multiplier};
+    const qj_dequantize_args converted{sizeof converted, args.weights,   args.y,          args.y_stride,
+                                       args.rows,        args.row_count, args.multiplier, args.weight_scales};
     check(qj_dequantize(get(), &converted, stream));
+  }
+
+  void quantize(const QuantizeArgs& args, qj_stream stream = nullptr) const {
+    const qj_quantize_args converted{sizeof converted, args.x,        args.y,       args.y_scales,
+                                     args.tokens,      args.x_stride, args.y_stride};
+    check(qj_quantize(get(), &converted, stream));
   }
 
  private:

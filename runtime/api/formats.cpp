@@ -55,6 +55,17 @@ const qj_format_info* qj_format_by_name(const char* name) {
   return info_of(format);
 }
 
+qj_status qj_scale_bytes(qj_scale_layout layout, int64_t rows, int64_t width, size_t* bytes) {
+  return guard([&] {
+    std::size_t& size = result(bytes, "bytes");
+    require_range(layout, QJ_SCALES_LINEAR, QJ_SCALES_128X4, "layout");
+    require_range(rows, 0, kMaxExtent, "rows");
+    require_range(width, 0, kMaxExtent, "width");
+    require(width % gpu::kScaledCodes == 0, "width is {}, and must be a multiple of 32", width);
+    size = gpu::ScaleOrder{Problem::scale_columns(width), layout == QJ_SCALES_128X4}.bytes(static_cast<int>(rows));
+  });
+}
+
 qj_status qj_reference_decode(qj_format format, const void* blocks, int64_t count, float* values) {
   return guard([&] {
     require_blocks(format_of(format), blocks, count);

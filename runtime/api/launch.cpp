@@ -182,7 +182,8 @@ std::int64_t tokens_at_once(const qj_kernel& kernel, const qj_matmul_args& args)
   }
 }
 
-qj_status convert(Operation operation, const qj_kernel* handle, const void* from, void* to, qj_stream stream) {
+qj_status convert(Operation operation, const qj_kernel* handle, const void* from, void* to, void* scales,
+                  qj_stream stream) {
   return guard([&] {
     const qj_kernel& kernel = kernel_for(operation, handle);
     const bool packs = operation == Operation::pack;
@@ -190,7 +191,7 @@ qj_status convert(Operation operation, const qj_kernel* handle, const void* from
     const Region packed = weights_of(kernel, "packed", packs ? to : from, true);
     if (kernel.is_gpu || from != to) require_apart(packed, unpacked);
     if (is_traced(kernel)) trace(kernel);
-    kernel.kernel->convert(from, to, stream);
+    kernel.kernel->convert(from, to, scales, stream);
   });
 }
 
@@ -253,12 +254,12 @@ qj_status qj_matmul_slice(const qj_kernel* kernel, const qj_matmul_args* args, i
   });
 }
 
-qj_status qj_pack(const qj_kernel* kernel, const void* unpacked, void* packed, qj_stream stream) {
-  return convert(Operation::pack, kernel, unpacked, packed, stream);
+qj_status qj_pack(const qj_kernel* kernel, const void* unpacked, const void* scales, void* packed, qj_stream stream) {
+  return convert(Operation::pack, kernel, unpacked, packed, const_cast<void*>(scales), stream);
 }
 
-qj_status qj_unpack(const qj_kernel* kernel, const void* packed, void* unpacked, qj_stream stream) {
-  return convert(Operation::unpack, kernel, packed, unpacked, stream);
+qj_status qj_unpack(const qj_kernel* kernel, const void* packed, void* unpacked, void* scales, qj_stream stream) {
+  return convert(Operation::unpack, kernel, packed, unpacked, scales, stream);
 }
 
 qj_status qj_dequantize(const qj_kernel* kernel, const qj_dequantize_args* args, qj_stream stream) {
@@ -280,5 +281,24 @@ qj_status qj_dequantize(const qj_kernel* kernel, const qj_dequantize_args* args,
     require_optional(y, "multiplier", launch.multiplier, 1);
     if (is_traced(dequantize)) trace(dequantize, fmt::format(" rows={}", launch.row_count));
     dequantize.kernel->dequantize(launch, stream);
+  });
+}
+
+qj_status qj_quantize(const qj_kernel* kernel, const qj_quantize_args* args, qj_stream stream) {
+  return guard([&] {
+    const qj_kernel& quantize = kernel_for(Operation::quantize, kernel);
+    const Problem& problem = quantize.problem;
+    qj_quantize_args launch = read_struct(args);
+    require_tokens(problem, launch.tokens, 0, "tokens");
+    if (launch.tokens == 0) return;
+
+    const Region x = rows_of("x", launch.x, problem.input, launch.tokens, problem.k, launch.x_stride);
+    const Region y = rows_of("y", launch.y, problem.output, launch.tokens, problem.k, launch.y_stride);
+    const auto scale_bytes = static_cast<std::size_t>(problem.output_scales().bytes(static_cast<int>(launch.tokens)));
+    const Region scales = checked({"y_scales", launch.y_scales, scale_bytes}, QJ_ALIGNMENT);
+    require_apart(y, x);
+    for (const Region& other : {x, y}) require_apart(scales, other);
+    if (is_traced(quantize)) trace(quantize, fmt::format(" tokens={}", launch.tokens));
+    quantize.kernel->quantize(launch, stream);
   });
 }

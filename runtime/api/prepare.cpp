@@ -28,18 +28,20 @@ std::size_t up_bytes_of(const Device& device, const Problem& problem) {
 
 std::unique_ptr<qj_kernel> make_handle(const qj_device& owner, const Problem& problem, std::unique_ptr<Kernel> kernel) {
   const bool is_gpu = owner.device->info().is_gpu;
+  const bool has_weights = problem.format != nullptr;
   const std::size_t packed_bytes = kernel->packed_bytes();
   const bool has_up = problem.gated() && !problem.fused_weight;
-  return std::make_unique<qj_kernel>(qj_kernel{.owner = owner,
-                                               .kernel = std::move(kernel),
-                                               .problem = problem,
-                                               .description = describe(problem),
-                                               .unpacked_bytes = static_cast<std::size_t>(problem.weight_bytes()),
-                                               .packed_bytes = packed_bytes,
-                                               .weight_alignment = alignment_of(*problem.format, is_gpu),
-                                               .up_bytes = has_up ? up_bytes_of(*owner.device, problem) : 0,
-                                               .up_alignment = has_up ? alignment_of(*problem.up_format, is_gpu) : 0,
-                                               .is_gpu = is_gpu});
+  return std::make_unique<qj_kernel>(
+      qj_kernel{.owner = owner,
+                .kernel = std::move(kernel),
+                .problem = problem,
+                .description = describe(problem),
+                .unpacked_bytes = static_cast<std::size_t>(has_weights ? problem.weight_bytes() : 0),
+                .packed_bytes = packed_bytes,
+                .weight_alignment = has_weights ? alignment_of(*problem.format, is_gpu) : 0,
+                .up_bytes = has_up ? up_bytes_of(*owner.device, problem) : 0,
+                .up_alignment = has_up ? alignment_of(*problem.up_format, is_gpu) : 0,
+                .is_gpu = is_gpu});
 }
 
 Request read_matmul(const Library& library, const qj_problem* problem, std::int64_t tokens) {

@@ -2,6 +2,8 @@
 
 #include <fmt/ranges.h>
 
+#include <algorithm>
+
 #include "runtime/api/boundary.hpp"
 #include "runtime/api/structs.hpp"
 #include "runtime/cuda/backend.hpp"
@@ -61,23 +63,68 @@ void read_experts(const qj_problem& from, Problem& problem) {
   problem.combine = from.combine != 0;
 }
 
-Request read_request(const Settings& settings, const qj_problem& from) {
-  Request request{.problem = {}, .plan = from.plan != nullptr ? from.plan : ""};
-  Problem& problem = request.problem;
-  problem.operation = convert<Operation>(from.operation, QJ_DEQUANTIZE, "operation");
-  require_range(problem.k = from.k, 1, kMaxExtent, "k");
+void read_siblings(const qj_problem& from, Problem& problem) {
+  require_range(from.sibling_count, 0, QJ_MAX_SIBLINGS, "sibling_count");
+  if (from.sibling_count == 0) return;
+  require(problem.operation == Operation::matmul && !problem.gated() && problem.experts == 0,
+          "siblings were given, and only a matmul that is not gated and has no experts takes them");
+  for (const auto& [format, n] : std::span(&given(from.siblings, "siblings"), from.sibling_count)) {
+    require_range(n, 1, kMaxExtent, "a sibling's n");
+    problem.siblings.push_back({&format_for(format, problem.k), n});
+  }
+}
+
+void read_weights(const qj_problem& from, Problem& problem) {
   require_range(problem.n = from.n, 1, kMaxExtent, "n");
   problem.format = &format_for(from.format, from.k);
   read_gating(from, problem);
   read_experts(from, problem);
+  read_siblings(from, problem);
+  if (problem.operation == Operation::matmul || problem.operation == Operation::dequantize)
+    problem.packed = convert<bool>(from.layout, QJ_PACKED, "layout");
+}
+
+void read_types(const qj_problem& from, Problem& problem) {
+  const bool is_matmul = problem.operation == Operation::matmul;
+  const qj_type last = is_matmul ? QJ_MXFP8 : QJ_BF16;
+  if (is_matmul || problem.operation == Operation::quantize)
+    problem.input = convert<FloatType>(from.input, last, "the input type");
+  if (is_matmul || problem.operation == Operation::dequantize)
+    problem.output = convert<FloatType>(from.output, last, "the output type");
+  if (problem.operation == Operation::quantize) problem.output = FloatType::e4m3;
+}
+
+void read_scales(const qj_problem& from, Problem& problem) {
+  const auto require_blocks = [](std::int64_t width, const char* name) {
+    require(width % gpu::kScaledCodes == 0, "{} is {}, and rows of MXFP8 must be a multiple of 32", name, width);
+  };
+  if (problem.scaled_input() || problem.operation == Operation::quantize) require_blocks(problem.k, "k");
+  if (problem.scaled_output()) {
+    require_blocks(problem.n, "n");
+    for (const Sibling& sibling : problem.siblings) require_blocks(sibling.n, "a sibling's n");
+  }
+  const auto apart = [](const Format* format) { return format != nullptr && format->scales_apart; };
+  const bool scaled_weights = apart(problem.format) || apart(problem.up_format) ||
+                              std::ranges::any_of(problem.siblings, apart, &Sibling::format);
+  problem.tiled_weight_scales =
+      convert<bool>(from.weight_scales, QJ_SCALES_128X4, "weight_scales") && scaled_weights && !problem.packed;
+  problem.tiled_input_scales =
+      convert<bool>(from.input_scales, QJ_SCALES_128X4, "input_scales") && problem.scaled_input();
+  problem.tiled_output_scales =
+      convert<bool>(from.output_scales, QJ_SCALES_128X4, "output_scales") && problem.scaled_output();
+}
+
+Request read_request(const Settings& settings, const qj_problem& from) {
+  Request request{.problem = {}, .plan = from.plan != nullptr ? from.plan : ""};
+  Problem& problem = request.problem;
+  problem.operation = convert<Operation>(from.operation, QJ_QUANTIZE, "operation");
+  require_range(problem.k = from.k, 1, kMaxExtent, "k");
+  if (problem.operation != Operation::quantize) read_weights(from, problem);
+  read_types(from, problem);
+  read_scales(from, problem);
 
   const bool is_matmul = problem.operation == Operation::matmul;
-  if (is_matmul || problem.operation == Operation::dequantize) {
-    problem.packed = convert<bool>(from.layout, QJ_PACKED, "layout");
-    problem.output = convert<FloatType>(from.output, QJ_BF16, "the output type");
-  }
   if (is_matmul) {
-    problem.input = convert<FloatType>(from.input, QJ_BF16, "the input type");
     request.preferences = static_cast<const Preferences&>(settings);
     request.prefill = static_cast<const PrefillRules&>(settings);
   }

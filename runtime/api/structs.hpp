@@ -20,9 +20,10 @@ struct Origin {
 
 constexpr Origin origin_of(const qj_library_options* /*type*/) { return {"qj_library_options", 48}; }
 constexpr Origin origin_of(const qj_device_info* /*type*/) { return {"qj_device_info", 56}; }
-constexpr Origin origin_of(const qj_problem* /*type*/) { return {"qj_problem", 80}; }
-constexpr Origin origin_of(const qj_matmul_args* /*type*/) { return {"qj_matmul_args", 152}; }
-constexpr Origin origin_of(const qj_dequantize_args* /*type*/) { return {"qj_dequantize_args", 56}; }
+constexpr Origin origin_of(const qj_problem* /*type*/) { return {"qj_problem", 104}; }
+constexpr Origin origin_of(const qj_matmul_args* /*type*/) { return {"qj_matmul_args", 192}; }
+constexpr Origin origin_of(const qj_dequantize_args* /*type*/) { return {"qj_dequantize_args", 64}; }
+constexpr Origin origin_of(const qj_quantize_args* /*type*/) { return {"qj_quantize_args", 56}; }
 constexpr Origin origin_of(const qj_prewarm_report* /*type*/) { return {"qj_prewarm_report", 32}; }
 constexpr Origin origin_of(const qj_cache_request* /*type*/) { return {"qj_cache_request", 32}; }
 

@@ -31,7 +31,7 @@ class GpuKernel final : public Kernel {
   GpuKernel(const Gpu& gpu, Blueprint blueprint, std::span<const Function> functions, const Cublas* cublas)
       : gpu_(gpu),
         problem_(blueprint.problem),
-        matrix_(weight_matrix(problem_)),
+        matrix_(problem_.format != nullptr ? weight_matrix(problem_) : gpu::WeightMatrix{}),
         function_(functions.front()),
         routing_(std::move(blueprint.routing)) {
     const std::size_t for_cublas = routing_ && routing_->uses_cublas() ? CublasPlan::kSteps : 0;
@@ -42,6 +42,7 @@ class GpuKernel final : public Kernel {
   }
 
   [[nodiscard]] std::size_t packed_bytes() const override {
+    if (problem_.format == nullptr) return 0;
     Problem packed = problem_;
     packed.packed = true;
     return problem_.matrices() * matrix_bytes(packed, problem_.matrix_rows());
@@ -82,7 +83,7 @@ class GpuKernel final : public Kernel {
     throw std::invalid_argument("only a CPU matmul runs in slices");
   }
 
-  void convert(const void* from, void* to, qj_stream stream) const override {
+  void convert(const void* from, void* to, void* /*scales*/, qj_stream stream) const override {
     const gpu::ConvertArguments arguments{
         .from = weights(from), .to = static_cast<gpu::u8*>(to), .matrices = problem_.matrices()};
     run(tiles(), &arguments, stream);
@@ -98,6 +99,17 @@ class GpuKernel final : public Kernel {
                                              .multiplier = args.multiplier};
     const std::int64_t jobs = args.rows != nullptr ? args.row_count * matrix_.k_tiles : tiles();
     run(ceil_div(jobs, function_.threads / gpu::kWarpSize), &arguments, stream);
+  }
+
+  void quantize(const qj_quantize_args& args, qj_stream stream) const override {
+    const gpu::QuantizeArguments arguments{
+        .x = {.values = args.x, .stride = args.x_stride, .tokens = static_cast<int>(args.tokens)},
+        .codes = static_cast<gpu::u8*>(args.y),
+        .stride = args.y_stride,
+        .scales = {static_cast<gpu::u8*>(args.y_scales), problem_.output_scales()}};
+    const std::int64_t jobs = args.tokens * ceil_div(problem_.k, gpu::kQuantizedPerThread * function_.threads);
+    const auto scope = gpu_.enter();
+    launch(function_, gpu_.blocks_for(jobs), &arguments, static_cast<CUstream>(stream), true);
   }
 
  private:
@@ -130,7 +142,9 @@ class GpuKernel final : public Kernel {
 
 Blueprint::Blueprint(const Request& request, Target target) : problem(request.problem) {
   if (problem.operation != Operation::matmul) {
-    programs = {problem.operation == Operation::dequantize ? dequantize_program(problem) : convert_program(problem)};
+    programs = {problem.operation == Operation::quantize     ? quantize_program(problem)
+                : problem.operation == Operation::dequantize ? dequantize_program(problem)
+                                                             : convert_program(problem)};
     return;
   }
   if (!Routing::names_cublas(request))

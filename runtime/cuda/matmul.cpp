@@ -99,12 +99,16 @@ gpu::MatmulArguments Matmul::arguments_of(const gpu::WeightMatrix& weights, cons
   arguments.weights = weights;
   arguments.weights.expert_bytes = expert_bytes_;
   arguments.constant_weights = (args.flags & QJ_CONSTANT_WEIGHTS) != 0;
-  arguments.x = {.values = args.x, .stride = args.x_stride, .tokens = inputs};
+  arguments.x = {.values = args.x,
+                 .stride = args.x_stride,
+                 .tokens = inputs,
+                 .scales = {static_cast<const gpu::u8*>(args.x_scales), problem_.input_scales()}};
   arguments.y = {.values = args.y,
                  .stride = args.y_stride,
                  .bias = args.bias,
                  .multiplier = args.multiplier,
-                 .accumulate = args.beta != 0};
+                 .accumulate = args.beta != 0,
+                 .scales = {static_cast<gpu::u8*>(args.y_scales), problem_.output_scales()}};
   arguments.gating = {args.up_bias, args.up_multiplier, weights.rows, gate_formula(problem_, args)};
   if (problem_.fused_weight) {
     arguments.weights.up_offset = expert_bytes_ / 2;

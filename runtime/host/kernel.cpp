@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <stdexcept>
 
 namespace qj::host {
 
@@ -22,7 +23,7 @@ HostKernel::HostKernel(const Request& request, const Isa& isa, const ThreadPool&
   if (problem_.operation == Operation::matmul) matmul_ = std::make_unique<Matmul>(request, isa, find);
 }
 
-void HostKernel::convert(const void* from, void* to, qj_stream /*stream*/) const {
+void HostKernel::convert(const void* from, void* to, void* /*scales*/, qj_stream /*stream*/) const {
   if (from != to) std::memcpy(to, from, packed_bytes());
 }
 
@@ -43,6 +44,10 @@ void HostKernel::dequantize(const qj_dequantize_args& args, qj_stream /*stream*/
       dequantize_(&call, row, row + 1, 0, 0);
     }
   });
+}
+
+void HostKernel::quantize(const qj_quantize_args& /*args*/, qj_stream /*stream*/) const {
+  throw std::logic_error("the CPU has no quantizer yet");
 }
 
 }  // namespace qj::host

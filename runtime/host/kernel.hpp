@@ -16,7 +16,9 @@ class HostKernel final : public Kernel {
  public:
   HostKernel(const Request& request, const Isa& isa, const ThreadPool& pool, const FindEntry& find);
 
-  [[nodiscard]] std::size_t packed_bytes() const override { return problem_.weight_bytes(); }
+  [[nodiscard]] std::size_t packed_bytes() const override {
+    return problem_.format != nullptr ? problem_.weight_bytes() : 0;
+  }
   [[nodiscard]] std::size_t workspace_bytes(std::int64_t max_tokens) const override {
     return matmul_ ? matmul_->workspace_bytes(max_tokens) : 0;
   }
@@ -26,8 +28,9 @@ class HostKernel final : public Kernel {
   void matmul_slice(const qj_matmul_args& args, int stage, int slice, int slices) const override {
     matmul_->run_slice(args, stage, slice, slices);
   }
-  void convert(const void* from, void* to, qj_stream stream) const override;
+  void convert(const void* from, void* to, void* scales, qj_stream stream) const override;
   void dequantize(const qj_dequantize_args& args, qj_stream stream) const override;
+  void quantize(const qj_quantize_args& args, qj_stream stream) const override;
 
  private:
   Problem problem_;

@@ -4,6 +4,7 @@
 
 #include "capabilities.cuh"
 #include "machine/instructions.hpp"
+#include "mxfp8.cuh"
 #include "types.cuh"
 
 #define QJ_DEVICE inline
@@ -38,6 +39,11 @@ QJ_INLINE int thread_index() { return emulation::position.thread; }
 QJ_INLINE int block_index() { return emulation::position.block; }
 QJ_INLINE int block_count() { return emulation::position.blocks; }
 QJ_INLINE u8* shared_memory() { return emulation::position.shared; }
+
+template <int kWarps>
+void sync_team(int team) {
+  emulation::sync_team(team, kWarps);
+}
 
 inline void sync_cluster() {
   QJ_NEEDS(90, "barrier.cluster");
@@ -100,6 +106,11 @@ inline u32 max_magnitudes(u32 a, u32 b) {
 template <int kHalf>
 QJ_INLINE Half2 broadcast(Half2 pair) {
   return (pair >> 16 * kHalf & 0xffff) * 0x10001;
+}
+
+inline u32 to_fp8_pair(Float2 pair) { return round_to_fp8(bits_of(pair.x)) | round_to_fp8(bits_of(pair.y)) << 8; }
+inline Float2 from_fp8_pair(u32 pair) {
+  return {float_of(fp8_in_float(pair)) * kFp8Unit, float_of(fp8_in_float(pair >> 8)) * kFp8Unit};
 }
 
 // ---- Global memory

@@ -78,7 +78,7 @@ import _ctypes, ctypes as c, os, sys, threading
 class Problem(c.Structure):
     _fields_ = [("size", c.c_size_t), ("operation", c.c_int), ("format", c.c_int), ("k", c.c_int64), ("n", c.c_int64),
                 ("layout", c.c_int), ("input", c.c_int), ("output", c.c_int), ("plan", c.c_char_p),
-                ("gating_and_experts", c.c_int * 6)]
+                ("gating_experts_and_scales", c.c_int * 10), ("siblings", c.c_void_p)]
 
 def prepare(k):
     library, device, kernel = c.c_void_p(), c.c_void_p(), c.c_void_p()

@@ -138,8 +138,8 @@ class Block {
   [[gnu::always_inline]] void meet_block() {
     meet("sync_block", meeting_, [this] { return alive_; });
   }
-  [[gnu::always_inline]] void meet_two_warps(int pair) {
-    meet("sync_two_warps", pair_meetings_.at(pair), [] { return 2 * gpu::kWarpSize; });
+  [[gnu::always_inline]] void meet_team(int team, int warps) {
+    meet("sync_team", team_meetings_.at(team), [warps] { return warps * gpu::kWarpSize; });
   }
 
  private:
@@ -222,7 +222,7 @@ class Block {
   Warp* warp_ = nullptr;  // the one that is running
   int lane_order_ = 0;
   int alive_;
-  std::array<Meeting, 15> pair_meetings_{};  // a block has 16 barriers
+  std::array<Meeting, 15> team_meetings_{};  // a block has 16 barriers
   Meeting meeting_;
   int spare_registers_ = 0;
   Fibre scheduler_;

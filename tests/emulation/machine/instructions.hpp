@@ -11,7 +11,6 @@ namespace qj::gpu {
 u32 shared_address(const void* pointer);
 void sync_warp();
 void sync_block();
-void sync_two_warps(int pair);
 u32 shuffle(u32 value, int lane);
 u32 shuffle_xor(u32 value, int mask);
 u32 warp_max(u32 value);
@@ -53,6 +52,7 @@ extern Position position;
 int dp4a(gpu::u32 a, gpu::u32 b, int sum);
 void set_registers(int registers, bool grow);
 void await_previous_kernel();
+void sync_team(int team, int warps);
 void sync_cluster();
 
 void barrier_init(gpu::Barrier& barrier, int arrivals);

@@ -23,6 +23,7 @@ void await_previous_kernel() {
   block.wait("await_previous_kernel", [&] { return block.cluster().previous_kernels_done(); });
 }
 
+void sync_team(int team, int warps) { Block::current().meet_team(team, warps); }
 void sync_cluster() { Block::current().cluster().meet(); }
 
 }  // namespace qj::emulation
@@ -33,7 +34,6 @@ using namespace emulation;
 
 void sync_warp() { Block::current().meet_warp("sync_warp", nullptr, nullptr); }
 void sync_block() { Block::current().meet_block(); }
-void sync_two_warps(int pair) { Block::current().meet_two_warps(pair); }
 
 u32 shuffle(u32 value, int lane) {
   struct Operands {
