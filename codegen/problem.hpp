@@ -85,6 +85,7 @@ struct Preferences {
   Accumulate accumulate = Accumulate::automatic;  // the sums of f16 MMA
   bool int8 = true;                               // activations may be rounded to 8 bits
   int max_token_tile = 0;                         // 0, or a cap that no plan fits, is no cap
+  bool checked = false;                           // the families that need `quantjit check` have passed it
 
   bool operator==(const Preferences&) const = default;
 };

@@ -77,6 +77,9 @@ class Device {
   [[nodiscard]] virtual std::unique_ptr<const Kernel> outline(const Request& request) const = 0;
   /// Best first, whatever plan the request names.
   [[nodiscard]] virtual std::vector<std::string> plans(const Request& request, std::int64_t tokens) const = 0;
+  [[nodiscard]] virtual qj_verdict verdict(const std::string& /*family*/) const { return QJ_NO_CHECK; }
+  /// Only of a family that has a check.
+  virtual void record_verdict(const std::string& /*family*/, bool /*passed*/) {}
 
   [[nodiscard]] virtual std::uint64_t free_bytes() const = 0;
   [[nodiscard]] virtual void* alloc(std::size_t bytes) = 0;

@@ -50,6 +50,7 @@ struct Needs {
   int box_tokens = 0;       // and copies them in boxes of this many
   int split_row_tiles = 0;  // it may leave partial sums, of tiles that have this many tiles of rows
   Staging staging{};
+  bool block_scaled = false;  // in place of all staging, it multiplies MXFP8 as it is stored: see tcgen05_family.hpp
 
   /// For each block.
   [[nodiscard]] std::size_t partial_bytes() const {

@@ -58,11 +58,15 @@ constexpr std::array kArchitectures{
     Architecture{"sm_87", 8, 7, 163 * kKiB, kOrin},
     Architecture{"sm_89", 8, 9, 99 * kKiB, kAda},
     Architecture{"sm_90a", 9, 0, 227 * kKiB, kHopper, true},
-    Architecture{"sm_100", 10, 0, 227 * kKiB, kB200},
-    Architecture{"sm_103", 10, 3, 227 * kKiB, kB300},
-    Architecture{"sm_110", 11, 0, 227 * kKiB, kThor},
+    Architecture{"sm_100a", 10, 0, 227 * kKiB, kB200, false, true},
+    Architecture{"sm_103a", 10, 3, 227 * kKiB, kB300, false, true},
+    Architecture{"sm_110a", 11, 0, 227 * kKiB, kThor, false, true},
     Architecture{"sm_120", 12, 0, 99 * kKiB, kBlackwell},
     Architecture{"sm_121", 12, 1, 99 * kKiB, kSpark}};
+constexpr std::array kWithoutTcgen05{
+    Architecture{"sm_100", 10, 0, 227 * kKiB, kB200},
+    Architecture{"sm_103", 10, 3, 227 * kKiB, kB300},
+    Architecture{"sm_110", 11, 0, 227 * kKiB, kThor}};
 // clang-format on
 
 }  // namespace
@@ -74,6 +78,13 @@ const Card& Architecture::card_for(std::string_view model) const {
 }
 
 std::span<const Architecture> architectures() { return kArchitectures; }
+
+const Architecture* generic_form(const Architecture& architecture) {
+  if (!architecture.name.ends_with('a')) return &architecture;
+  for (const Architecture& generic : kWithoutTcgen05)
+    if (architecture.name.starts_with(generic.name)) return &generic;
+  return nullptr;
+}
 
 const Architecture* find_architecture(std::string_view name) {
   for (const Architecture& architecture : architectures())

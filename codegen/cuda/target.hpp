@@ -37,6 +37,7 @@ struct Architecture {
   int shared_bytes;             // the most that a block takes
   std::span<const Card> cards;  // the last takes every model that the others leave
   bool wgmma = false;
+  bool tcgen05 = false;
 
   [[nodiscard]] gpu::Capabilities has() const { return gpu::capabilities_of(10 * major + minor); }
   [[nodiscard]] const Card& card_for(std::string_view model) const;
@@ -54,6 +55,8 @@ inline constexpr int kRegistersPerProcessor = 65536;
 
 /// Oldest first.
 std::span<const Architecture> architectures();
+/// The same without the instructions that no later card has, for PTX. Null if that would only be an older architecture.
+const Architecture* generic_form(const Architecture& architecture);
 /// Null if there are no kernels for it.
 const Architecture* find_architecture(std::string_view name);
 const Architecture* find_architecture(int major, int minor);

@@ -234,6 +234,20 @@ QJ_API qj_status qj_kernel_plan(const qj_kernel* kernel, int64_t tokens, const c
 /* Calls `sink` with each plan that the planner weighs for `tokens` tokens, best first. The first word is its family. */
 QJ_API qj_status qj_plans(qj_device* device, const qj_problem* problem, int64_t tokens, qj_sink sink, void* user);
 
+/* A bad kernel poisons its whole process, so a family that its authors have run on no card ("tcgen05") is weighed only
+ * where it has passed `quantjit check`. A problem's `plan` may name it regardless. */
+typedef enum qj_verdict {
+  QJ_NO_CHECK = 0, /* the device has no such family */
+  QJ_UNCHECKED = 1,
+  QJ_PASSED = 2,
+  QJ_FAILED = 3
+} qj_verdict;
+
+/* A verdict is kept in the cache, and holds for one model of card, driver, compiler and version of the family's code.
+ * It is read when a problem is prepared. Only the last two can be recorded. */
+QJ_API qj_status qj_family_verdict(qj_device* device, const char* family, qj_verdict* verdict);
+QJ_API qj_status qj_record_verdict(qj_device* device, const char* family, qj_verdict verdict);
+
 /* ---- Launching. Pointers are in the device's memory. Workspace, and weights on a GPU, are aligned to QJ_ALIGNMENT;
  * all else to its element. Strides count elements, and 0 means that rows are contiguous. A pointer or flag that the
  * problem has no use for is refused. */

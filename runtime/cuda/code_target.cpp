@@ -17,9 +17,20 @@ bool is_generic(const Architecture& architecture) { return !architecture.name.en
 /// Cubins, then PTX, each oldest first.
 std::vector<CodeTarget> code_targets() {
   std::vector<CodeTarget> all;
-  for (const bool is_ptx : {false, true})
-    for (const Architecture& architecture : architectures())
-      if (!is_ptx || is_generic(architecture)) all.push_back({&architecture, is_ptx});
+  for (const Architecture& architecture : architectures()) all.push_back({&architecture, false});
+  for (const Architecture& architecture : architectures())
+    if (const Architecture* const generic = generic_form(architecture)) all.push_back({generic, true});
+  return all;
+}
+
+/// NVIDIA's tables call a B200 "sm_100", so that name too gives the card's own cubins.
+std::vector<std::pair<std::string, CodeTarget>> named_targets() {
+  std::vector<std::pair<std::string, CodeTarget>> all;
+  for (const CodeTarget& code : code_targets()) {
+    all.emplace_back(code.name(), code);
+    const Architecture* const generic = generic_form(*code.architecture);
+    if (generic != nullptr && generic != code.architecture) all.emplace_back(generic->name, code);
+  }
   return all;
 }
 
@@ -45,7 +56,7 @@ std::vector<CodeTarget> candidates_for(const Hardware& hardware) {
   std::vector<CodeTarget> candidates;
   const Architecture* const own = find_architecture(hardware.major, hardware.minor);
   for (const CodeTarget& code : code_targets())
-    if (code.is_ptx && code.architecture != own) candidates.push_back(code);
+    if (code.is_ptx && (own == nullptr || code.architecture != generic_form(*own))) candidates.push_back(code);
   if (own != nullptr) candidates.push_back({own, false});
   std::ranges::reverse(candidates);
   std::erase_if(candidates, [&](const CodeTarget& code) { return !why_unfit(code, hardware).empty(); });
@@ -61,13 +72,13 @@ std::string CodeTarget::name() const {
 
 std::vector<std::string> target_names() {
   std::vector<std::string> names;
-  for (const CodeTarget& code : code_targets()) names.push_back(code.name());
+  for (const auto& [name, code] : named_targets()) names.push_back(name);
   return names;
 }
 
 std::optional<CodeTarget> find_code_target(std::string_view name) {
-  for (const CodeTarget& code : code_targets())
-    if (code.name() == name) return code;
+  for (const auto& [known, code] : named_targets())
+    if (known == name) return code;
   return std::nullopt;
 }
 

@@ -292,9 +292,9 @@ TEST_CASE("The token tile keeps to its cap, unless that is 0 or no plan fits it"
 
 TEST_CASE("Every format has kernels on every class of card, and they fit its shared memory", "[cuda][planner]") {
   // The most for a block, in KiB, from the CUDA programming guide. Volta is held to what dp4a kernels promise.
-  const std::map<std::string_view, int> limits{{"sm_60", 48},   {"sm_61", 48},   {"sm_70", 96},   {"sm_75", 64},
-                                               {"sm_80", 163},  {"sm_86", 99},   {"sm_87", 163},  {"sm_89", 99},
-                                               {"sm_90a", 227}, {"sm_100", 227}, {"sm_103", 227}, {"sm_110", 227},
+  const std::map<std::string_view, int> limits{{"sm_60", 48},   {"sm_61", 48},    {"sm_70", 96},    {"sm_75", 64},
+                                               {"sm_80", 163},  {"sm_86", 99},    {"sm_87", 163},   {"sm_89", 99},
+                                               {"sm_90a", 227}, {"sm_100a", 227}, {"sm_103a", 227}, {"sm_110a", 227},
                                                {"sm_120", 99},  {"sm_121", 99}};
   const char* const full = std::getenv("QUANTJIT_TEST_FULL");
   const int stride = full != nullptr && full == std::string_view("1") ? 1 : 5;  // the formats take turns

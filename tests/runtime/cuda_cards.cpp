@@ -101,7 +101,7 @@ TEST_CASE("no target asks for more shared memory than the card allows", "[cuda][
 TEST_CASE("code for one architecture is never chosen on its neighbours", "[cuda][cards]") {
   emulated({{"QJ_EMULATED_GPUS", "8.9:4,9.1:4,10.0:4,9.0:4"}}, [] {
     const Library hopper{{"QUANTJIT_TARGET", "sm_90a"}};
-    const std::array targets{"sm_89", "compute_89", "sm_100"};
+    const std::array targets{"sm_89", "compute_89", "sm_100a"};
     for (int ordinal = 0; ordinal < 3; ++ordinal) {
       CHECK(target_of(Library(), ordinal) == targets.at(ordinal));
       check_fails(QJ_UNSUPPORTED, {card(ordinal), "QUANTJIT_TARGET", "capability 9.0"},
