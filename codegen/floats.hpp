@@ -6,6 +6,7 @@
 #include <cstdint>
 
 #include "codegen/format.hpp"
+#include "templates/mxfp8.cuh"
 
 namespace qj {
 
@@ -46,20 +47,24 @@ constexpr float from_ue4m3(std::uint8_t bits) {
   return bits == 0x7F ? 0 : from_f16(static_cast<std::uint16_t>((bits & 0x7F) << 7)) * 0x1p8F;
 }
 
+constexpr float from_e4m3(std::uint8_t bits) { return std::bit_cast<float>(gpu::fp8_in_float(bits)) * gpu::kFp8Unit; }
+
 /// The number times 2^exponent.
 constexpr float from_bits(FloatType type, std::uint32_t bits, int exponent = 0) {
   if (type == FloatType::e8m0) return power_of_two(static_cast<int>(bits) - 127 + exponent);
   if (exponent != 0) return from_bits(type, bits) * power_of_two(exponent);
   if (type == FloatType::ue4m3) return from_ue4m3(static_cast<std::uint8_t>(bits));
+  if (type == FloatType::e4m3) return from_e4m3(static_cast<std::uint8_t>(bits));
   if (type == FloatType::f32) return std::bit_cast<float>(bits);
   return (type == FloatType::f16 ? from_f16 : from_bf16)(static_cast<std::uint16_t>(bits));
 }
 
-/// The 8-bit types take the magnitude, round ties up and saturate.
+/// The 8-bit types saturate. Those without a sign take the magnitude, and round ties up.
 constexpr std::uint32_t to_bits(FloatType type, float value) {
   const auto bits = std::bit_cast<std::uint32_t>(value);
   if (type == FloatType::e8m0) return std::min(((bits & 0x7FFFFFFF) + 0x400000) >> 23, 0xFFU);
   if (type == FloatType::ue4m3) return std::min(((to_f16(value * 0x1p-8F) & 0x7FFFU) + 0x40) >> 7, 0x7EU);
+  if (type == FloatType::e4m3) return gpu::round_to_fp8(bits);
   if (type == FloatType::f32) return bits;
   return (type == FloatType::f16 ? to_f16 : to_bf16)(value);
 }

@@ -64,6 +64,7 @@ struct Int {
   bool is_signed = false;
 };
 
+/// As a code, it is the weight itself; or it has 8 bits, and a scale that is a power of two.
 struct Float {
   std::string field;
   FloatType type = FloatType::f16;
@@ -113,7 +114,7 @@ struct Product {
 
 struct Format {
   std::string name;
-  int id;  // in GGUF files
+  int id;  // in GGUF files, if they have the format
   int block_weights;
   int block_bytes;
   Code code;

@@ -1,4 +1,5 @@
-// Every weight format, described once; nothing else names one. The layouts are those of ggml (MIT, the ggml authors).
+// Every weight format, described once; nothing else names one. The layouts are those of ggml (MIT, the ggml authors),
+// but for MXFP8, whose numbers are those of the OCP Microscaling Formats specification.
 // Fields: d and dmin are floats, s and m multiply them per group, and q is the code or its index.
 #include "codegen/codebooks.hpp"
 #include "codegen/format.hpp"
@@ -87,6 +88,9 @@ std::vector<Format> describe_formats() {
        .code = Int{.field = "q", .plus = -1}, .scale = Product{d},
        .fields = {{"d", half(64)}, {"q", striped(2, 256, 0, 32)}}},
 
+      {.name = "MXFP8", .id = 1000, .block_weights = 32, .block_bytes = 33,
+       .code = Float{"q", FloatType::e4m3}, .scale = Product{{"d", FloatType::e8m0}},
+       .fields = {{"d", bits(8, 256)}, {"q", striped(8, 32, 0)}}, .scales_apart = true},
       {.name = "MXFP4", .id = 39, .block_weights = 32, .block_bytes = 17,
        .code = Table{"q", kFp4Values}, .scale = Product{.real = {"d", FloatType::e8m0}, .exponent = -1},
        .fields = {{"d", bits(8, 0)}, {"q", striped(4, 32, 1, 16)}}},

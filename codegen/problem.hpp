@@ -50,6 +50,8 @@ struct Problem {
   bool tiled_weight_scales = false;
   bool tiled_input_scales = false;
   bool tiled_output_scales = false;
+  /// Unpacked, but with each matrix's scales after its codes. It is what a backend may make of a packed problem.
+  bool joined = false;
 
   std::vector<Sibling> siblings{};
 
@@ -75,6 +77,11 @@ struct Problem {
   [[nodiscard]] std::int64_t row_bytes() const { return format->bytes_in_line(k); }
   /// Likewise, of the first weight with all its experts.
   [[nodiscard]] std::int64_t weight_bytes() const { return matrices() * matrix_rows() * row_bytes(); }
+  /// Of one matrix of the first weight: the scales that are kept apart, and all that it takes when joined.
+  [[nodiscard]] std::int64_t scale_bytes() const {
+    return format->scales_apart ? weight_scales().bytes(static_cast<int>(matrix_rows())) : 0;
+  }
+  [[nodiscard]] std::int64_t joined_bytes() const { return (matrix_rows() * row_bytes() + scale_bytes() + 15) & -16; }
   bool operator==(const Problem&) const = default;
 };
 

@@ -8,6 +8,7 @@
 
 #include "codegen/field_access.hpp"
 #include "codegen/floats.hpp"
+#include "codegen/scales_apart.hpp"
 
 namespace qj {
 namespace {
@@ -106,9 +107,12 @@ void reference_decode(const Format& format, const void* blocks, std::int64_t cou
   if (format.scale) weights = combine(reader(format, *format.scale), weights, std::multiplies{});
   if (format.minimum) weights = combine(weights, reader(format, *format.minimum), std::minus{});
 
-  const auto* block = static_cast<const std::uint8_t*>(blocks);
-  for (const float* end = values + count; values < end; values += format.block_weights, block += format.block_bytes)
-    weights.read(block, values);
+  const StoredBlocks stored(format, static_cast<const std::uint8_t*>(blocks), count);
+  std::vector<std::uint8_t> block(format.block_bytes);
+  for (std::int64_t i = 0; i < count / format.block_weights; ++i) {
+    stored.read(i, block.data());
+    weights.read(block.data(), values + i * format.block_weights);
+  }
 }
 
 }  // namespace qj

@@ -3,6 +3,7 @@
 #include "codegen/sample.hpp"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <numeric>
 #include <random>
@@ -10,6 +11,7 @@
 
 #include "codegen/field_access.hpp"
 #include "codegen/floats.hpp"
+#include "codegen/scales_apart.hpp"
 
 namespace qj {
 namespace {
@@ -197,12 +199,52 @@ class Sampler {
   bool is_symmetric_ = false;
 };
 
+/// For float codes with a scale: it draws the weights, and quantizes them as activations are.
+class Quantizer {
+ public:
+  Quantizer(const Format& format, std::uint64_t seed)
+      : draws_(seed),
+        codes_(format.field(code_field(format))),
+        scale_(format.field(format.scale.value().real.field)),
+        weights_(format.block_weights) {}
+
+  void fill(std::uint8_t* block) {
+    const double deviation = kDeviation * draws_.uniform(0.7, 1.3);
+    float peak = 0;
+    for (float& weight : weights_) {
+      weight = static_cast<float>(deviation * draws_.bell());
+      peak = std::max(peak, std::abs(weight));
+    }
+    const std::uint32_t scale = gpu::block_scale_for(std::bit_cast<std::uint32_t>(peak));
+    const float step = from_bits(FloatType::e8m0, scale);
+    scale_.write(block, 0, scale);
+    for (int i = 0; i < codes_.count(); ++i) codes_.write(block, i, to_bits(FloatType::e4m3, weights_[i] / step));
+  }
+
+ private:
+  Draws draws_;
+  FieldAccess codes_;
+  FieldAccess scale_;
+  std::vector<float> weights_;
+};
+
+template <class Source>
+void fill_blocks(const Format& format, Source source, std::int64_t count, void* blocks) {
+  const StoredBlocks stored(format, static_cast<std::uint8_t*>(blocks), count);
+  std::vector<std::uint8_t> block(format.block_bytes);
+  for (std::int64_t i = 0; i < count / format.block_weights; ++i) {
+    source.fill(block.data());
+    stored.write(i, block.data());
+  }
+}
+
 }  // namespace
 
 void sample_weights(const Format& format, std::uint64_t seed, std::int64_t count, void* blocks) {
-  Sampler sampler(format, seed);
-  auto* bytes = static_cast<std::uint8_t*>(blocks);
-  for (std::int64_t at = 0; at < format.bytes(count); at += format.block_bytes) sampler.fill(bytes + at);
+  if (format.scale && std::holds_alternative<Float>(format.code))
+    fill_blocks(format, Quantizer(format, seed), count, blocks);
+  else
+    fill_blocks(format, Sampler(format, seed), count, blocks);
 }
 
 }  // namespace qj

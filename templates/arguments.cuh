@@ -8,6 +8,14 @@
 
 namespace qj::gpu {
 
+/// Those of unpacked weights, where the format keeps them apart.
+struct WeightScales : BlockScales<const u8> {
+  // From these bytes to those of up, and of the next expert.
+  i64 up_offset = 0;
+  i64 expert_bytes = 0;
+  int up_row = 0;  // the row that up starts at: in a fused weight, it has no array of its own
+};
+
 /// Packed tiles, or rows of GGUF blocks.
 struct WeightMatrix {
   const u8* bytes;
@@ -19,6 +27,7 @@ struct WeightMatrix {
   // From these bytes to those of up, and of the next expert.
   i64 up_offset = 0;
   i64 expert_bytes = 0;
+  WeightScales scales{};
 };
 
 struct Activations {
@@ -85,7 +94,7 @@ struct MatmulArguments {
   bool constant_weights;
   bool paired;        // blocks come in clusters of two, which the schedule counts as one, and have half of each panel
   EvenPanels panels;  // a family uses either this or the schedule
-  WeightMatrix weights;  // whose last two members fall in the next line
+  WeightMatrix weights;  // whose members from up_offset on fall in the next line
   Schedule schedule;
 
   alignas(64) Activations x;  // the caller's own, or those staged in the order of lanes, with a chunk's stride in bytes
@@ -139,7 +148,8 @@ struct ReduceArguments {
 struct ConvertArguments {
   WeightMatrix from;
   u8* to;
-  int matrices;  // like that one, one after another
+  int matrices;             // like that one, one after another
+  u8* to_scales = nullptr;  // to unpack. `from.scales` has the order and the stride of the unpacked side's, either way.
 };
 
 struct DequantizeArguments {
