@@ -70,7 +70,12 @@ struct Routes {
   int* slots;  // of each position
 
   [[nodiscard]] QJ_EVERYWHERE bool has(int id) const { return id >= 0 && id < experts; }
+  /// Or -1.
+  [[nodiscard]] QJ_EVERYWHERE int expert_of(int slot) const { return has(ids[slot]) ? ids[slot] : -1; }
 };
+
+/// The decode family groups slots by expert in batches of this many.
+inline constexpr int kGroupedSlots = 256;
 
 /// Where blocks leave their sums of the tiles that they hold only part of. A slot is a list of MMA fragments, each of
 /// 16 rows x 8 tokens and one vector to a lane, rows fastest.
@@ -117,10 +122,9 @@ struct RouteArguments {
 struct Scatter {
   const int* positions;
   int slots_per_input;
-  // The result of a slot with no expert is cleared, unless this is null.
-  u16* results;
-  i64 stride;
-  int width;
+  // The result of a slot with no expert is cleared, unless it is added to. The stride counts bytes.
+  Output results;
+  int row_bytes;
 };
 
 struct StageArguments {
@@ -131,8 +135,9 @@ struct StageArguments {
   Scatter scatter{};
 };
 
-inline constexpr int kReducedPerThread = 2;  // vectors of a slot
-inline constexpr int kReducedAtOnce = 4;     // slots
+/// Vectors of a slot: gate goes with up, and a block of MXFP8 is two tiles high.
+QJ_EVERYWHERE int reduced_per_thread(bool gated, bool scaled) { return gated && scaled ? 4 : 2; }
+inline constexpr int kReducedAtOnce = 4;  // slots
 
 struct ReduceArguments {
   Schedule schedule;
@@ -166,9 +171,7 @@ inline constexpr int kQuantizedPerThread = 16;
 
 struct QuantizeArguments {
   Activations x;
-  u8* codes;
-  i64 stride;
-  BlockScales<u8> scales;
+  Output y;
 };
 
 struct ExpandArguments {

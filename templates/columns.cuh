@@ -35,8 +35,8 @@ class TokenColumns {
     Half2 sections[8][kSectionK / 2 + 4];
   };
 
-  QJ_DEVICE TokenColumns(Storage& storage, const Activations& x, int first_token, int lane)
-      : storage_(storage), loader_(x, first_token, lane), lane_(lane) {}
+  QJ_DEVICE TokenColumns(Storage& storage, const Activations& x, const TokenRows<kTokens>& rows, int lane)
+      : storage_(storage), loader_(x, rows, lane), lane_(lane) {}
 
   /// Starts loading the k tile that the next call to convert() takes.
   QJ_DEVICE void prefetch(int k_tile) { loader_.load(k_tile); }
@@ -51,7 +51,8 @@ class TokenColumns {
       for (int i = 0; i < Loader::kVectors; ++i) {
         const int k = loader_.first_k(i);
         Half2* const to = storage_.sections[token * kSections + k / kSectionK] + k % kSectionK / 2;
-        *reinterpret_cast<Vector<Half2, kVector / 2>*>(to) = to_halves(loader_.vectors[token][i], scale.gain());
+        *reinterpret_cast<Vector<Half2, kVector / 2>*>(to) =
+            to_halves(loader_.vectors[token][i].values(), scale.gain());
       }
     }
     sync_warp();

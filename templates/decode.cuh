@@ -5,6 +5,7 @@
 #pragma once
 
 #include "columns.cuh"
+#include "decode_jobs.cuh"
 #include "dot_columns.cuh"
 #include "ring.cuh"
 #include "variants.cuh"
@@ -69,19 +70,59 @@ QJ_DEVICE void prefetch_panel(const WeightMatrix& weights, int first_row_tile) {
                     static_cast<int>(lesser(kBytes, left)));
 }
 
+template <class Plan>
+inline constexpr int kTileSums = kTileRows / 2 * Plan::kTokens;
+
+/// [warp][pair of rows][token]
+template <class Plan>
+using WarpSums = Float2[Plan::kWarps][Plan::kPanelTiles * kTileSums<Plan>];
+
+/// Adds up the warps' sums of a job, and writes them out. A thread takes a pair of rows, of one token.
+template <class Plan>
+QJ_DEVICE void write_job(const MatmulArguments& arguments, const DecodeJob<Plan::kTokens>& job,
+                         const WarpSums<Plan>& sums) {
+  constexpr bool kScaled = kIsScaled<typename Plan::Out>;
+  constexpr int kRun = kScaled ? kScaledCodes / 2 : 1;  // of one token's pairs, in neighbouring threads
+  const int count = job.row_tiles * kTileSums<Plan>;
+  for (int i = thread_index(); (kScaled ? i - lane_index() : i) < count; i += Plan::kThreads) {
+    const int token = i / kRun % Plan::kTokens;
+    const int pair = (kScaled ? lesser(i, count - 1) : i) / (kRun * Plan::kTokens) * kRun + i % kRun;
+    const int row = job.first_row_tile * kTileRows + pair * 2;
+    const auto total = [&](bool up) {
+      const Affine terms = affine_of<Plan>(arguments.y, arguments.gating, up, job.expert, row, arguments.weights.rows);
+      const int tiles_of_the_other = Plan::kGated ? pair / (kTileRows / 2) + (up ? 1 : 0) : 0;
+      const int at = pair * Plan::kTokens + token + tiles_of_the_other * kTileSums<Plan>;
+      Float2 sum = sums[0][at];
+      QJ_UNROLL
+      for (int other = 1; other < Plan::kWarps; ++other) sum = sum + sums[other][at];
+      return terms(sum);
+    };
+    Float2 result = total(false);
+    if constexpr (Plan::kGated)
+      result = job.expert < 0 ? result : activate(arguments.gating.formula, result, total(true));
+    int line = job.lines.at[0];
+    QJ_UNROLL
+    for (int other = 1; other < Plan::kTokens; ++other) line = token == other ? job.lines.at[other] : line;
+    if constexpr (kScaled)
+      store_scaled<2>(arguments.y, line, row, {{result.x, result.y}}, line >= 0 && i < count);
+    else if (line >= 0)
+      PairStore<typename Plan::Out>(arguments.y, row, arguments.weights.rows).write(result, line);
+  }
+}
+
 /// Plan: In, Out, kK, kTokens, kWarps, kPanelTiles (the most in a panel), kDepth, kGated, kExperts, kThreads and
-/// kSharedBytes. With experts, a block takes one slot at a time, and drops any other tokens' sums.
-template <class Weights, class Plan, template <class, class, int, int> class ColumnsOf>
-QJ_DEVICE void decode(const MatmulArguments& arguments) {
+/// kSharedBytes.
+template <class Weights, class Plan, template <class, class, int, int> class ColumnsOf, template <class> class JobsOf>
+QJ_DEVICE void decode(const MatmulArguments& arguments, Crew crew = {block_index(), block_count()}) {
   using Columns = ColumnsOf<Weights, typename Plan::In, Plan::kTokens, Plan::kK>;
   using Ring = WeightRing<typename Weights::Tile, Plan::kDepth>;
   constexpr int kTiles = divide_up(Plan::kK, Weights::kTileK);
-  constexpr int kTileSums = kTileRows / 2 * Plan::kTokens;
   struct Shared {
     typename Ring::Storage rings[Plan::kWarps];
     typename Columns::Storage columns[Plan::kWarps];
-    Float2 sums[Plan::kWarps][Plan::kPanelTiles * kTileSums];  // [warp][pair of rows][token]
+    WarpSums<Plan> sums;
     Codebook<Weights> codebook;
+    typename JobsOf<Plan>::Storage jobs;
   };
   auto& shared = shared_as<Shared, Plan::kSharedBytes>();
   const EvenPanels& panels = arguments.panels;
@@ -89,7 +130,8 @@ QJ_DEVICE void decode(const MatmulArguments& arguments) {
   allow_next_kernel();
   if (!arguments.constant_weights && !Plan::kExperts) await_previous_kernel();
   if (thread_index() == 0 && !Plan::kExperts)
-    prefetch_panel<Weights, Plan>(arguments.weights, panels.first_row_tile(panels.token_tiles.quotient(block_index())));
+    prefetch_panel<Weights, Plan>(arguments.weights, panels.first_row_tile(panels.token_tiles.quotient(crew.block))
+                                                         << kBandShift<Plan>);
   // A codebook's reads would queue behind the weights. One that is worked out can wait until those are on their way.
   constexpr bool kCodebookFirst = Weights::kCodebookIsStored || Plan::kExperts;
   if constexpr (kCodebookFirst) shared.codebook.load(Plan::kThreads);
@@ -97,31 +139,23 @@ QJ_DEVICE void decode(const MatmulArguments& arguments) {
   const int lane = lane_index();
   Ring ring(shared.rings[warp], arguments.weights, lane);
 
-  for (int job = block_index(); job < panels.tiles; job += block_count()) {
-    const int panel = panels.token_tiles.quotient(job);
-    const int first_token = panels.token_tiles.remainder(job) * (Plan::kExperts ? 1 : Plan::kTokens);
-    const int first_row_tile = panels.first_row_tile(panel) << Plan::kGated;
-    const int row_tiles = panels.row_tiles(panel) << Plan::kGated;
-    int expert = 0;
-    int input = first_token;
-    if constexpr (Plan::kExperts) {
-      input = arguments.routes.slots_per_input.quotient(first_token);
-      await_previous_kernel();
-      expert = arguments.routes.ids[first_token];
-      if (!arguments.routes.has(expert)) expert = -1;
-    }
-    WarpShare<Plan, kTiles> share(arguments.weights, expert, first_row_tile, expert < 0 ? 0 : row_tiles, warp);
+  JobsOf<Plan> jobs(arguments, shared.jobs, crew);
+  for (bool first = true; !jobs.done(); first = false) {
+    const DecodeJob<Plan::kTokens> job = jobs.next();
+    const int row_tiles = job.row_tiles << Plan::kGated;
+    WarpShare<Plan, kTiles> share(arguments.weights, job.expert, job.first_row_tile << Plan::kGated,
+                                  job.expert < 0 ? 0 : row_tiles, warp);
     auto ahead = share;
     ring.fetch_first(ahead);
     // If the rings hold most of the panel, few refills wait on the activations, which would queue behind a full ring.
     const bool activations_first = 2 * row_tiles * kTiles <= 3 * Plan::kWarps * Plan::kDepth;
     if (!activations_first) ring.fetch_rest(ahead);
 
-    if (!kCodebookFirst && job == block_index()) shared.codebook.load(Plan::kThreads);
+    if (!kCodebookFirst && first) shared.codebook.load(Plan::kThreads);
     sync_block();  // the codebook is in, and the last job's sums are out
-    for (int i = lane; i < row_tiles * kTileSums; i += kWarpSize) shared.sums[warp][i] = {};
+    for (int i = lane; i < row_tiles * kTileSums<Plan>; i += kWarpSize) shared.sums[warp][i] = {};
     sync_warp();
-    Columns columns(shared.columns[warp], arguments.x, input, lane);
+    Columns columns(shared.columns[warp], arguments.x, job.inputs, lane);
     await_previous_kernel();
     if (!share.done()) columns.prefetch(share.at().k_tile);
     if (activations_first) ring.fetch_rest(ahead);
@@ -134,7 +168,7 @@ QJ_DEVICE void decode(const MatmulArguments& arguments) {
         ring.wait(ahead);
         typename Weights::Decoder decoder(ring.tile(k_tile), shared.codebook.words());
         const Float2 product = columns.multiply(decoder);
-        Float2& sum = shared.sums[warp][share.at().row_tile * kTileSums + lane / Columns::kWays];
+        Float2& sum = shared.sums[warp][share.at().row_tile * kTileSums<Plan> + lane / Columns::kWays];
         if (lane % Columns::kWays == 0) sum = sum + product;
         ring.refill(ahead);
         share.next();
@@ -142,23 +176,7 @@ QJ_DEVICE void decode(const MatmulArguments& arguments) {
     }
 
     sync_block();
-    for (int i = thread_index(); i < (row_tiles >> Plan::kGated) * kTileSums; i += Plan::kThreads) {
-      const int token = first_token + i % Plan::kTokens;
-      const int row = (first_row_tile >> Plan::kGated) * kTileRows + i / Plan::kTokens * 2;
-      const auto total = [&](bool up) {
-        const Affine terms = affine_of<Plan>(arguments.y, arguments.gating, up, expert, row, arguments.weights.rows);
-        const int at = Plan::kGated ? i + (i / kTileSums + (up ? 1 : 0)) * kTileSums : i;
-        Float2 sum = shared.sums[0][at];
-        QJ_UNROLL
-        for (int other = 1; other < Plan::kWarps; ++other) sum = sum + shared.sums[other][at];
-        return terms(sum);
-      };
-      Float2 result = total(false);
-      if constexpr (Plan::kGated)
-        result = expert < 0 ? result : activate(arguments.gating.formula, result, total(true));
-      if (Plan::kExperts ? token == first_token : token < arguments.x.tokens)
-        PairStore<typename Plan::Out>(arguments.y, row, arguments.weights.rows).write(result, token);
-    }
+    write_job<Plan>(arguments, job, shared.sums);
   }
 }
 

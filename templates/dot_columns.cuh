@@ -44,8 +44,8 @@ class ByteColumns {
     Vector<Float2, kChunkParts> parts[kTokens][kChunks];  // the scale, and each thread's quarter of the total
   };
 
-  QJ_DEVICE ByteColumns(Storage& storage, const Activations& x, int first_token, int lane)
-      : storage_(storage), loader_(x, first_token, lane), lane_(lane) {}
+  QJ_DEVICE ByteColumns(Storage& storage, const Activations& x, const TokenRows<kTokens>& rows, int lane)
+      : storage_(storage), loader_(x, rows, lane), lane_(lane) {}
 
   QJ_DEVICE void prefetch(int k_tile) { loader_.load(k_tile); }
 
@@ -59,7 +59,7 @@ class ByteColumns {
       const float gain = scale.gain() * power_of_two(-TokenScale::kExponent);
       QJ_UNROLL
       for (int i = 0; i < Loader::kVectors; ++i)
-        store(token, loader_.first_k(i), quantize<Weights::kPartK>(loader_.vectors[token][i], gain));
+        store(token, loader_.first_k(i), quantize<Weights::kPartK>(loader_.vectors[token][i].values(), gain));
     }
     sync_warp();
   }
@@ -126,8 +126,8 @@ class FloatColumns {
     Vector<Float2, 2> steps[kTokens][Weights::kTileK / kChunkK][kChunkSteps][4];
   };
 
-  QJ_DEVICE FloatColumns(Storage& storage, const Activations& x, int first_token, int lane)
-      : storage_(storage), loader_(x, first_token, lane), lane_(lane) {}
+  QJ_DEVICE FloatColumns(Storage& storage, const Activations& x, const TokenRows<kTokens>& rows, int lane)
+      : storage_(storage), loader_(x, rows, lane), lane_(lane) {}
 
   QJ_DEVICE void prefetch(int k_tile) { loader_.load(k_tile); }
 
@@ -137,7 +137,8 @@ class FloatColumns {
     for (int token = 0; token < kTokens; ++token) {
       QJ_UNROLL
       for (int i = 0; i < Loader::kVectors * Loader::kWidth; i += 2) {
-        const In* const pair = loader_.vectors[token][i / Loader::kWidth].at + i % Loader::kWidth;
+        const auto& values = loader_.vectors[token][i / Loader::kWidth].values();
+        const auto* const pair = values.at + i % Loader::kWidth;
         const int k = loader_.first_k(i / Loader::kWidth) + i % Loader::kWidth;
         const PairPlace<Weights::kRun> place(k);
         storage_.steps[token][k / kChunkK][place.pair / 2][place.t].at[place.pair % 2] = {widen(pair[0]),

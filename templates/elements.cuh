@@ -19,11 +19,11 @@ QJ_DEVICE Float2 operator-(Float2 a, Float2 b) { return {a.x - b.x, a.y - b.y}; 
 QJ_DEVICE float shuffle(float value, int lane) { return float_of(shuffle(bits_of(value), lane)); }
 QJ_DEVICE float shuffle_xor(float value, int mask) { return float_of(shuffle_xor(bits_of(value), mask)); }
 
-/// The largest magnitude in each aligned group of kLanes lanes.
-template <int kLanes>
+/// The largest magnitude in each aligned group of kLanes lanes, or among every kApart-th of them.
+template <int kLanes, int kApart = 1>
 QJ_DEVICE float max_over_lanes(float value) {
   QJ_UNROLL
-  for (int mask = 1; mask < kLanes; mask *= 2) value = max_magnitude(value, shuffle_xor(value, mask));
+  for (int mask = kApart; mask < kLanes; mask *= 2) value = max_magnitude(value, shuffle_xor(value, mask));
   return value;
 }
 
@@ -36,30 +36,12 @@ QJ_DEVICE bool rows_aligned(const void* values, i64 stride) {
   return ((reinterpret_cast<u64>(values) / sizeof(T)) | static_cast<u64>(stride)) % kCount == 0;
 }
 
-/// Fills each to[i] from row[first + offset(i)] on, with zeros from `length` on. Whole vectors if `aligned`.
-template <class T, int kCount, int kVectors, class Offset>
-QJ_DEVICE void load_vectors(Vector<T, kCount> (&to)[kVectors], const T* row, int first, Offset offset, int length,
-                            bool aligned) {
-  if (aligned && length % kCount == 0) {
-    QJ_UNROLL
-    for (int i = 0; i < kVectors; ++i) {
-      to[i] = {};
-      if (first + offset(i) < length) to[i] = *reinterpret_cast<const Vector<T, kCount>*>(row + first + offset(i));
-    }
-  } else {
-    QJ_UNROLL
-    for (int i = 0; i < kVectors; ++i) {
-      QJ_UNROLL
-      for (int j = 0; j < kCount; ++j) to[i].at[j] = first + offset(i) + j < length ? row[first + offset(i) + j] : T{};
-    }
-  }
-}
-
-template <class T, int kCount, int kVectors>
-QJ_DEVICE float peak_of(const Vector<T, kCount> (&vectors)[kVectors]) {
+/// The largest magnitude, passing over NaNs.
+template <class T, int kCount>
+QJ_DEVICE float peak_of(const Vector<T, kCount>& vector) {
   float peak = 0;
   QJ_UNROLL
-  for (int i = 0; i < kVectors * kCount; ++i) peak = max_magnitude(peak, widen(vectors[i / kCount].at[i % kCount]));
+  for (const T& value : vector.at) peak = max_magnitude(peak, widen(value));
   return peak;
 }
 

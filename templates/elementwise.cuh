@@ -1,34 +1,39 @@
 // The kernels that end a matmul of several parts: the activation of an unfused one, and the sum over a token's slots.
 #pragma once
 
-#include "elements.cuh"
 #include "elementwise_arguments.cuh"
 #include "gating.cuh"
+#include "scaled_store.cuh"
 
 namespace qj::gpu {
 
-/// Plan: Out and kThreads. Writes make(line, column) to each even column of y and the next. When decoding, these
-/// kernels are all latency: so a thread has one pair, and no load, not even of y, waits for another.
-template <class Plan, class Make>
-QJ_DEVICE void write_pairs(const Elementwise& lines, Make make) {
-  using Out = typename Plan::Out;
-  const bool paired = lines.columns % 2 == 0 && rows_aligned<Out, 2>(lines.y, lines.y_stride);
-  allow_next_kernel();
-
-  for (int job = block_index(); job < lines.jobs; job += block_count()) {
-    const int line = lines.jobs_per_line.quotient(job);
-    const int column = 2 * (lines.jobs_per_line.remainder(job) * Plan::kThreads + thread_index());
-    if (column >= lines.columns) continue;
+/// Writes make(line, column) to an even column of y and the next. No load, not even of y, waits for another.
+template <class Out, class Make>
+QJ_DEVICE void write_pair(const Elementwise& lines, int line, int column, Make make) {
+  if constexpr (kIsScaled<Out>) {
+    await_previous_kernel();
+    const Float2 pair = make(line, lesser(column, lines.columns - 2));
+    store_scaled<2>({lines.y, lines.y_stride, nullptr, nullptr, false, lines.scales}, line, column, {{pair.x, pair.y}},
+                    column < lines.columns);
+  } else if (column < lines.columns) {
     Out* const place = static_cast<Out*>(lines.y) + i64{line} * lines.y_stride + column;
-
     await_previous_kernel();
     const u32 first = load_if(lines.accumulate, place);
     const u32 second = load_if(lines.accumulate && column + 1 < lines.columns, place + 1);
     const Float2 pair[1] = {make(line, column) + Float2{Element<Out>::value(first), Element<Out>::value(second)}};
     store_pairs<Out>(
         pair, [&](int /*i*/) { return place; }, [&](int /*i*/) { return column; }, lines.columns, lines.columns - 1,
-        paired);
+        lines.columns % 2 == 0 && rows_aligned<Out, 2>(lines.y, lines.y_stride));
   }
+}
+
+/// Plan: Out and kThreads. When decoding, these kernels are all latency, so a thread has one pair.
+template <class Plan, class Make>
+QJ_DEVICE void write_pairs(const Elementwise& lines, Make make) {
+  allow_next_kernel();
+  for (int job = block_index(); job < lines.jobs; job += block_count())
+    write_pair<typename Plan::Out>(lines, lines.jobs_per_line.quotient(job),
+                                   2 * (lines.jobs_per_line.remainder(job) * Plan::kThreads + thread_index()), make);
 }
 
 template <class Plan>

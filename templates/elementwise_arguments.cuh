@@ -2,6 +2,7 @@
 #pragma once
 
 #include "activation.cuh"
+#include "mxfp8.cuh"
 #include "schedule.cuh"
 #include "types.cuh"
 
@@ -18,6 +19,7 @@ struct Elementwise {
   bool accumulate;
   int jobs;
   Divisor jobs_per_line;
+  BlockScales<u8> scales;  // of y, if it is MXFP8
 };
 
 /// A line of sums holds gate, then up.

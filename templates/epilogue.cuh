@@ -1,6 +1,7 @@
 // How a persistent block writes out its sums of one segment.
 #pragma once
 
+#include "scaled_store.cuh"
 #include "scaling.cuh"
 #include "segments.cuh"
 
@@ -22,14 +23,15 @@ QJ_DEVICE void scale_rows(float (&sums)[kCount], Float2 factor) {
 template <class Plan, int kHeight = 1>
 class Epilogue {
   static constexpr int kTokens = Plan::kTokens;
-  static constexpr int kBatch = kTokens % 32 == 0 ? 8 : 2;  // of the thread's tokens
+  static constexpr bool kScaled = kIsScaled<typename Plan::Out>;
+  static constexpr int kBatch = kScaled && kTokens % 16 == 0 ? 4 : kTokens % 32 == 0 ? 8 : 2;  // of the thread's tokens
   static constexpr int kLaneTokens = divide_up(kTokens, kWarpSize);
   static constexpr bool kTrades = Plan::kGated && kHeight == 1;
 
  public:
-  /// Where a warp of gate and its neighbour of up trade sums.
-  struct Storage {
-    Float2 sent[kTrades ? Plan::kBlockTiles * kBatch / 2 * kWarpSize : 1];
+  /// Where warps hand sums to their neighbours.
+  struct alignas(16) Storage {
+    Float2 sent[kScaled || kTrades ? Plan::kBlockTiles * (kScaled ? kBatch : kBatch / 2) * kWarpSize : 1];
   };
 
   /// Loads what it needs of each token, a lane to a token. Made before the main loop, it has them in good time.
@@ -59,7 +61,9 @@ class Epilogue {
     }
     u32 lane = lane_;
     pin(lane);  // or all that follows from it is worked out before the main loop, and held in registers
-    if constexpr (Plan::kGated) {
+    if constexpr (kScaled) {
+      write_scaled(sums, warp, static_cast<int>(lane));
+    } else if constexpr (Plan::kGated) {
       write_gated(sums, own, static_cast<int>(lane));
     } else {
       QJ_UNROLL
@@ -131,6 +135,54 @@ class Epilogue {
     }
   }
 
+  /// A team of warps holds a block of MXFP8, with its gate and up. A batch of tokens at a time passes through shared
+  /// memory, which leaves each thread with a run of one token's rows.
+  QJ_DEVICE void write_scaled(const Sums<kTokens>* sums, int warp, int lane) const {
+    constexpr int kTeamTiles = kScaledCodes / kTileRows << Plan::kGated;
+    constexpr int kTeamWarps = kTeamTiles / kHeight;
+    constexpr int kRun = 4 * kBatch / kTeamWarps;
+    using Run = Vector<float, kRun>;
+    const int team = warp / kTeamWarps;
+    const int first = (warp % kTeamWarps * kWarpSize + lane) * kRun;
+    const int line = first / kScaledCodes;  // 4 i + t, for thread t's i-th token
+    const int own_token = token_of(line / 4) + line % 4 * 2;
+    const int tile = team * kTeamTiles + (first % kScaledCodes / kTileRows << Plan::kGated);
+    const int row = row_of(tile, 0) + first % kTileRows;
+    const auto sent = [&](int of_tile, int of_line) { return storage_.sent + (of_tile * 4 * kBatch + of_line) * 8; };
+    const auto received = [&](int of_tile) {
+      return reinterpret_cast<const Run*>(sent(of_tile, line))[first % kTileRows / kRun];
+    };
+    const Affine terms[] = {affine(Plan::kGated && kHeight == 1 && warp % 2 == 1, row_of(warp * kHeight, lane)),
+                            affine(Plan::kGated, row_of(warp * kHeight + kHeight - 1, lane))};
+    QJ_UNROLL
+    for (int token = 0; token < kTokens; token += 4 * kBatch) {
+      if (token > 0 && token >= job_.tokens) break;
+      QJ_UNROLL
+      for (int i = 0; i < kHeight; ++i) {
+        Float2 pairs[kBatch];
+        take(pairs, sums[i], terms[i], token, lane);
+        QJ_UNROLL
+        for (int j = 0; j < kBatch; ++j) sent(warp * kHeight + i, 4 * j + lane % 4)[lane / 4] = pairs[j];
+      }
+      sync_team<kTeamWarps>(team);
+      Run values = received(tile);
+      const Run up = received(tile + Plan::kGated);
+      sync_team<kTeamWarps>(team);
+      if constexpr (Plan::kGated) {
+        QJ_UNROLL
+        for (int i = 0; i < kRun; ++i) values.at[i] = activate(arguments_.gating.formula, values.at[i], up.at[i]);
+      }
+      store_scaled(arguments_.y, line_of(token, own_token), row, values,
+                   token + own_token < job_.tokens && row < arguments_.weights.rows);
+    }
+  }
+
+  /// The line of y for the tile's token `token + own`, of which the first is a constant. The whole warp calls this.
+  [[nodiscard]] QJ_DEVICE int line_of(int token, int own) const {
+    if constexpr (!Plan::kExperts) return job_.first_token + token + own;
+    return static_cast<int>(shuffle(slots_[token / kWarpSize], token % kWarpSize + own));
+  }
+
   [[nodiscard]] QJ_DEVICE int row_of(int own, int lane) const {
     return ((job_.first_row_tile + own) >> Plan::kGated) * kTileRows + lane / 4 * 2;
   }
@@ -157,11 +209,10 @@ class Epilogue {
     if constexpr (Plan::kExperts) {
       int lines[kCount];
       QJ_UNROLL
-      for (int i = 0; i < kCount; ++i)
-        lines[i] = static_cast<int>(shuffle(slots_[token / kWarpSize], token % kWarpSize + own + offset(i)));
+      for (int i = 0; i < kCount; ++i) lines[i] = line_of(token, own + offset(i));
       store.write(pairs, 0, [&](int i) { return lines[i]; }, offset, left);
     } else {
-      store.write(pairs, job_.first_token + token + own, offset, offset, left);
+      store.write(pairs, line_of(token, own), offset, offset, left);
     }
   }
 

@@ -45,6 +45,7 @@ QJ_DEVICE void sync_block() { __syncthreads(); }
 /// The kWarps warps from team * kWarps on. There are up to 15 teams.
 template <int kWarps>
 QJ_DEVICE void sync_team(int team) {
+  if constexpr (kWarps == 1) return sync_warp();
   asm volatile("bar.sync %0, %1;" ::"r"(team + 1), "n"(kWarps * kWarpSize) : "memory");
 }
 /// In shared memory. Returns what was there.
@@ -98,6 +99,7 @@ QJ_DEVICE void await_previous_kernel() {
 
 QJ_DEVICE u32 bits_of(float value) { return __float_as_uint(value); }
 QJ_DEVICE float float_of(u32 bits) { return __uint_as_float(bits); }
+QJ_DEVICE int count_bits(u32 bits) { return __popc(bits); }
 QJ_DEVICE float magnitude(float value) { return fabsf(value); }
 /// max(|a|, |b|), passing over a NaN.
 QJ_DEVICE float max_magnitude(float a, float b) { return fmaxf(fabsf(a), fabsf(b)); }

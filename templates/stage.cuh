@@ -3,14 +3,19 @@
 #pragma once
 
 #include "block.cuh"
+#include "inputs.cuh"
 #include "operands.cuh"
 
 namespace qj::gpu {
 
 QJ_DEVICE void clear_result(const Scatter& scatter, int slot, int threads) {
-  if (scatter.results == nullptr) return;
+  const Output& y = scatter.results;
+  if (y.accumulate) return;
   QJ_NO_UNROLL
-  for (int i = thread_index(); i < scatter.width; i += threads) scatter.results[slot * scatter.stride + i] = 0;
+  for (int i = thread_index(); i < scatter.row_bytes; i += threads) {
+    static_cast<u8*>(y.values)[slot * y.stride + i] = 0;
+    if (y.scales.bytes != nullptr && i % kScaledCodes == 0) y.scales.at(slot, i / kScaledCodes) = 0;
+  }
 }
 
 /// Plan: In, Operands, kK, kPaddedK (up to which zeros are staged), kExperts, kThreads, kHeld (vectors in a thread's
@@ -29,12 +34,10 @@ QJ_DEVICE void stage(const StageArguments& arguments) {
   await_previous_kernel();
 
   for (int token = block_index(); token < x.tokens; token += block_count()) {
-    Vector<In, 4> held[Plan::kHeld];
+    Loaded<In, 4> held[Plan::kHeld];
     const auto first_k = [](int round) { return round * Plan::kHeld * kStride + thread_index() * 4; };
     const auto load = [&](int round) {
-      load_vectors(
-          held, static_cast<const In*>(x.values) + token * x.stride, first_k(round), [](int i) { return i * kStride; },
-          Plan::kK, rows_aligned<In, 4>(x.values, x.stride));
+      load_input<Plan::kK, true>(held, x, token, first_k(round), [](int i) { return i * kStride; });
     };
 
     // With experts, a lane to a slot, for as many slots as a warp has lanes.
@@ -78,7 +81,7 @@ QJ_DEVICE void stage(const StageArguments& arguments) {
         QJ_UNROLL
         for (int i = 0; i < Plan::kHeld; ++i) {
           const int k = static_cast<int>(first) + i * kStride;
-          Operands::store(arguments, position, k, held[i], TokenScale(peak).gain(), k < Plan::kPaddedK);
+          Operands::store(arguments, position, k, held[i].values(), TokenScale(peak).gain(), k < Plan::kPaddedK);
         }
       }
     }

@@ -1,9 +1,13 @@
 // One k tile of a few tokens' activations, on its way through a warp's registers.
 #pragma once
 
-#include "elements.cuh"
+#include "inputs.cuh"
 
 namespace qj::gpu {
+
+/// The row of x that each of a few tokens is in.
+template <int kTokens>
+using TokenRows = Vector<int, kTokens>;
 
 /// Lanes read vectors side by side, not where a multiplication wants them: scattered reads would make four times the
 /// requests of L2, and those are what several tokens wait for. If the tile has too few vectors, lanes repeat them.
@@ -13,34 +17,27 @@ class TokenTile {
   static constexpr int kWidth = kVectorWidth;
   static constexpr int kVectors = divide_up(kTileK, kWarpSize* kWidth);
 
-  QJ_DEVICE TokenTile(const Activations& x, int first_token, int lane)
-      : x_(x), first_token_(first_token), lane_k_(lane * kWidth & (kTileK - 1)) {}
+  QJ_DEVICE TokenTile(const Activations& x, const TokenRows<kTokens>& rows, int lane)
+      : x_(x), rows_(rows), lane_k_(lane * kWidth & (kTileK - 1)) {}
 
   /// Within the tile, of this lane's i-th vector.
   [[nodiscard]] QJ_DEVICE int first_k(int i) const { return lane_k_ + offset(i); }
 
-  /// Tokens past the last repeat it, and k past the end are zero.
+  /// Any k past the end are zero.
   QJ_DEVICE void load(int k_tile) {
-    const bool aligned = rows_aligned<In, kWidth>(x_.values, x_.stride);
-    const int first = k_tile * kTileK + lane_k_;
-    const auto offsets = [](int i) { return offset(i); };
     QJ_UNROLL
-    for (int token = 0; token < kTokens; ++token) {
-      const In* const row = static_cast<const In*>(x_.values) + lesser(first_token_ + token, x_.tokens - 1) * x_.stride;
-      if constexpr (kK % kTileK == 0)
-        load_vectors(vectors[token], row + first, 0, offsets, kTileK, aligned);
-      else
-        load_vectors(vectors[token], row, first, offsets, kK, aligned);
-    }
+    for (int token = 0; token < kTokens; ++token)
+      load_input<kK, kK % kTileK != 0>(vectors[token], x_, rows_.at[token], k_tile * kTileK + lane_k_,
+                                       [](int i) { return offset(i); });
   }
 
-  Vector<In, kWidth> vectors[kTokens][kVectors];
+  Loaded<In, kWidth> vectors[kTokens][kVectors];
 
  private:
   QJ_DEVICE static int offset(int i) { return i * kWarpSize * kWidth; }
 
   const Activations& x_;
-  int first_token_;
+  TokenRows<kTokens> rows_;
   int lane_k_;
 };
 

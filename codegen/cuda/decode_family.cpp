@@ -9,6 +9,7 @@
 #include "codegen/cuda/experts.hpp"
 #include "codegen/cuda/plan.hpp"
 #include "codegen/cuda/source.hpp"
+#include "templates/arguments.cuh"
 
 namespace qj::cuda {
 namespace {
@@ -70,7 +71,8 @@ class DecodePlan final : public Plan {
                                         {"kWarps", p_.warps},
                                         {"kPanelTiles", p_.panel},
                                         {"kDepth", p_.depth}}),
-                     .function = fmt::format("decode<Weights, Plan, {}>", columns_.name),
+                     .function = fmt::format("decode<Weights, Plan, {}, {}>", columns_.name,
+                                             grouped() ? "GroupedJobs" : "EvenJobs"),
                      .arguments = "MatmulArguments",
                      .threads = threads,
                      .registers = registers_for(p_.warps),
@@ -80,18 +82,20 @@ class DecodePlan final : public Plan {
   [[nodiscard]] Needs needs() const override { return {}; }
 
   [[nodiscard]] Launch launch(int tokens, int processors, int max_blocks) const override {
-    // The fewest panels that fit a block, then as many more as still leave the same number of waves.
     const Problem& problem = workload_.problem;
     const std::int64_t token_tiles = problem.experts > 0 ? Slots(problem, tokens).count : ceil_div(tokens, p_.tokens);
-    const int row_tiles = workload_.row_tiles() / workload_.halves();  // a tile of gate goes with one of up
-    const std::int64_t jobs = round_up(ceil_div(row_tiles, p_.panel / workload_.halves()) * token_tiles, processors);
-    const int panels = static_cast<int>(std::min<std::int64_t>(jobs / token_tiles, row_tiles));
+    if (grouped())
+      return {.blocks =
+                  static_cast<int>(std::min<std::int64_t>(token_tiles * bands(), std::min(processors, max_blocks)))};
+    // The fewest panels that fit a block, then as many more as still leave the same number of waves.
+    const std::int64_t jobs = round_up(ceil_div(bands(), p_.panel / band_tiles()) * token_tiles, processors);
+    const int panels = static_cast<int>(std::min<std::int64_t>(jobs / token_tiles, bands()));
     const int tiles = static_cast<int>(panels * token_tiles);
     return {.blocks = std::min(tiles, max_blocks),
             .panels = {.tiles = tiles,
                        .token_tiles = gpu::Divisor(static_cast<int>(token_tiles)),
-                       .height = row_tiles / panels,
-                       .taller = row_tiles % panels}};
+                       .height = bands() / panels,
+                       .taller = bands() % panels}};
   }
 
   [[nodiscard]] double cost(int tokens, int processors) const override {
@@ -99,29 +103,61 @@ class DecodePlan final : public Plan {
     constexpr double kStartAndFinish = 1550;
     constexpr double kPerConversion = 24;  // of any warp's k tile of activations
     constexpr double kPerTokenConverted = 6;
+    constexpr double kGrouping = 1200;
 
-    const gpu::EvenPanels panels = launch(tokens, processors, 1).panels;
-    const int waves = ceil_div(panels.tiles, processors);
-    const int rows = panels.row_tiles(0) * workload_.halves();
+    const auto [waves, rows, reads, shared] =
+        grouped() ? grouped_load(tokens, processors) : even_load(tokens, processors);
     const int warp_tiles = ceil_div(rows * workload_.k_tiles(), p_.warps);
     const double conversions = p_.warps * (static_cast<double>(warp_tiles - 1) / rows + 1);
     const double work = kStartAndFinish + p_.warps * warp_tiles * tile_clocks() +
                         (kPerConversion + kPerTokenConverted * p_.tokens) * conversions;
-    // Two slots of one expert seldom read it at the same time.
-    const bool experts = workload_.problem.experts > 0;
-    const double reads = experts ? panels.token_tiles.value() : 1;
     // L2 serves the activations, and the weights if several blocks want them. Those blocks drift apart, and often miss.
     const double per_shared_byte = workload_.problem.packed ? 1.25 : 2;
-    const double l2_bytes =
-        conversions * p_.tokens * workload_.tile.k() * bytes_of(workload_.problem.input) +
-        (panels.token_tiles.value() > 1 && !experts ? per_shared_byte * rows * workload_.k_tiles() * decoder_.tile_bytes
-                                                    : 0);
+    const double l2_bytes = conversions * p_.tokens * workload_.tile.k() * bytes_of(workload_.problem.input) +
+                            (shared ? per_shared_byte * rows * workload_.k_tiles() * decoder_.tile_bytes : 0);
     const double feed = overlapped(reads * workload_.weight_clocks(processors),
                                    waves * l2_bytes / workload_.card.l2_bytes_per_clock, 4);
-    return error_price(p_.with) * overlapped(waves * work, kStartAndFinish + feed, 6);
+    return error_price(p_.with) * (overlapped(waves * work, kStartAndFinish + feed, 6) + (grouped() ? kGrouping : 0));
   }
 
  private:
+  /// What the busiest block does.
+  struct Load {
+    double jobs;
+    int rows;      // tiles of them, in each job
+    double reads;  // of a whole matrix from memory, by all the blocks together
+    bool shared;   // several blocks read the same weights
+  };
+
+  /// Slots of one expert share a job.
+  [[nodiscard]] bool grouped() const { return workload_.problem.experts > 0 && p_.tokens > 1; }
+  /// The tiles of rows that one job must have together: gate and up, and all of a block of MXFP8.
+  [[nodiscard]] int band_tiles() const { return workload_.halves() * (workload_.problem.scaled_output() ? 2 : 1); }
+  [[nodiscard]] int bands() const { return workload_.row_tiles() / band_tiles(); }
+
+  [[nodiscard]] Load even_load(int tokens, int processors) const {
+    const gpu::EvenPanels panels = launch(tokens, processors, 1).panels;
+    const bool experts = workload_.problem.experts > 0;
+    return {.jobs = static_cast<double>(ceil_div(panels.tiles, processors)),
+            .rows = panels.row_tiles(0) * band_tiles(),
+            .reads = experts ? panels.token_tiles.value() : 1.0,  // two slots seldom read an expert at the same time
+            .shared = panels.token_tiles.value() > 1 && !experts};
+  }
+
+  [[nodiscard]] Load grouped_load(int tokens, int processors) const {
+    Slots batch(workload_.problem, tokens);
+    const auto batches = static_cast<double>(ceil_div(batch.count, gpu::kGroupedSlots));
+    batch.count = std::lround(static_cast<double>(batch.count) / batches);
+    const double groups = batch.tiles_above(0, p_.tokens);
+    const double share = std::ceil(groups * bands() / processors);
+    // A share seldom starts where a group does.
+    const double jobs = std::max(std::ceil(share / bands()) + 1, std::ceil(share * band_tiles() / p_.panel));
+    return {.jobs = batches * jobs,
+            .rows = static_cast<int>(std::ceil(share / jobs)) * band_tiles(),
+            .reads = batches * groups,
+            .shared = false};
+  }
+
   /// What one warp's tile takes of the multiprocessor's time. Fitted to an H100.
   [[nodiscard]] double tile_clocks() const {
     constexpr double kPerInstruction = 0.29;
@@ -156,7 +192,8 @@ std::optional<Parameters> fit_block(const Workload& workload, const Decoder& dec
     const int depth =
         asynchronous ? std::max(static_cast<int>(std::lround(rings_bytes / (warps * decoder.tile_bytes))), 2) : 1;
     const int columns_bytes = columns_of(workload, decoder, with, tokens).bytes;
-    const int block_bytes = workload.shared_bytes(with) - decoder.codebook_bytes;
+    const int jobs_bytes = workload.problem.experts > 0 && tokens > 1 ? 7 * gpu::kGroupedSlots : 16;
+    const int block_bytes = workload.shared_bytes(with) - decoder.codebook_bytes - jobs_bytes;
     const int sums_bytes = block_bytes / warps - ring_bytes(decoder, depth) - columns_bytes;
     const int panel = sums_bytes / (gpu::kTileRows * tokens * static_cast<int>(sizeof(float)));
     if (panel >= kLeastPanel)
@@ -189,7 +226,6 @@ Plans candidates(const Workload& workload) {
       if (!decoder) continue;
       if (const auto parameters = fit_block(workload, *decoder, with, tokens))
         plans.push_back(std::make_unique<DecodePlan>(workload, *decoder, *parameters));
-      if (workload.problem.experts > 0) break;  // each slot has weights of its own, so the fewest tokens serve
     }
   }
   return plans;

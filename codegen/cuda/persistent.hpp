@@ -19,6 +19,7 @@ inline std::vector<int> splits(const Problem& problem) {
 
 /// What gpu::Epilogue takes of shared memory.
 inline int epilogue_bytes(const Problem& problem, int warps, int height) {
+  if (problem.scaled_output()) return warps * height << 10;
   return problem.gated() && height == 1 ? warps << 10 : 16;
 }
 

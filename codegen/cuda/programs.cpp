@@ -9,7 +9,7 @@
 #include "codegen/cuda/packing.hpp"
 #include "codegen/cuda/source.hpp"
 #include "codegen/cuda/workload.hpp"
-#include "templates/types.cuh"
+#include "templates/arguments.cuh"
 
 namespace qj::cuda {
 
@@ -21,7 +21,8 @@ Program reduce_program(const Problem& problem) {
                    .function = "reduce<Plan>",
                    .arguments = "ReduceArguments",
                    .threads = 256,
-                   .registers = 64,
+                   .registers = 32 * gpu::reduced_per_thread(problem.gated(), problem.scaled_output()) +
+                                (problem.scaled_output() ? 16 : 0),
                    .shared_bytes = 0});
 }
 

@@ -34,7 +34,8 @@ StagingBlock::StagingBlock(const Problem& problem, const Staging& staging)
   const int vectors = ceil_div(padded_k, 4);
   threads = std::min(round_up(ceil_div(vectors, usual_held), gpu::kWarpSize), most_threads);
   held = std::min(ceil_div(vectors, threads), most_held);
-  const int other_registers = (staging.rows() ? 16 : 48) + (problem.experts > 0 ? 2 * held + 16 : 0);
+  const int other_registers =
+      (staging.rows() ? 16 : 48) + (problem.experts > 0 ? 2 * held + 16 : 0) + (problem.scaled_input() ? 16 : 0);
   constexpr int kLeastRegisters = 56;  // what reading a row that is not aligned takes
   registers = std::max(round_up(held * 4 + other_registers, 8), kLeastRegisters);
 }

@@ -165,9 +165,10 @@ Plans candidates(const Workload& workload) {
   const auto decoder = std::make_shared<const Decoder>(decoder_for(workload, with));
   const bool floats = std::holds_alternative<Float>(workload.problem.format->code);
   Plans plans;
-  for (const int tokens : {8, 16, 32, 48, 64, 96, 128, 160, 192, 256})
+  for (const int tokens : {8, 16, 32, 48, 64, 80, 96, 128, 144, 160, 192, 256})
     for (const int groups : {1, 2, 3, 4}) {
-      if (tokens == 160 && workload.problem.experts == 0) continue;  // it suits counts that scatter about 128
+      // These suit counts that scatter about a power of two.
+      if ((tokens == 80 || tokens == 144 || tokens == 160) && workload.problem.experts == 0) continue;
       Parameters shape{.tokens = tokens, .groups = groups, .floats = floats};
       if (shape.wanted_registers() - kSpareRegisters > shape.most_registers() ||
           Rings(workload, *decoder, shape).stages < 3)

@@ -104,9 +104,12 @@ class GpuKernel final : public Kernel {
   void quantize(const qj_quantize_args& args, qj_stream stream) const override {
     const gpu::QuantizeArguments arguments{
         .x = {.values = args.x, .stride = args.x_stride, .tokens = static_cast<int>(args.tokens)},
-        .codes = static_cast<gpu::u8*>(args.y),
-        .stride = args.y_stride,
-        .scales = {static_cast<gpu::u8*>(args.y_scales), problem_.output_scales()}};
+        .y = {.values = args.y,
+              .stride = args.y_stride,
+              .bias = nullptr,
+              .multiplier = nullptr,
+              .accumulate = false,
+              .scales = {static_cast<gpu::u8*>(args.y_scales), problem_.output_scales()}}};
     const std::int64_t jobs = args.tokens * ceil_div(problem_.k, gpu::kQuantizedPerThread * function_.threads);
     const auto scope = gpu_.enter();
     launch(function_, gpu_.blocks_for(jobs), &arguments, static_cast<CUstream>(stream), true);

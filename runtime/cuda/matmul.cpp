@@ -155,12 +155,12 @@ gpu::Scatter Matmul::sort_slots(gpu::MatmulArguments& arguments, const Route& ro
                                     .most_tiles = static_cast<int>(slots.most_tiles(route.needs.tile_tokens)),
                                     .positions = workspace.positions};
   launch(helper_, 1, &routing, stream, true);
-  const int halves = bytes_of(problem_.output) / 2;
+  gpu::Output results = arguments.y;
+  results.stride *= bytes_of(problem_.output);
   return {.positions = workspace.positions,
           .slots_per_input = arguments.routes.slots_per_input.value(),
-          .results = arguments.y.accumulate ? nullptr : static_cast<gpu::u16*>(args.y),
-          .stride = args.y_stride * halves,
-          .width = static_cast<int>(problem_.n) * halves};
+          .results = results,
+          .row_bytes = static_cast<int>(problem_.n) * bytes_of(problem_.output)};
 }
 
 void Matmul::stage(gpu::MatmulArguments& arguments, const Route& route, const qj_matmul_args& args,
@@ -199,7 +199,9 @@ void Matmul::stage(gpu::MatmulArguments& arguments, const Route& route, const qj
 }
 
 void Matmul::reduce(const gpu::MatmulArguments& arguments, int max_blocks, CUstream stream) const {
-  const int jobs_per_tile = ceil_div(arguments.partial.slot_size(), gpu::kReducedPerThread * helper_.threads);
+  const int jobs_per_tile =
+      ceil_div(arguments.partial.slot_size(),
+               gpu::reduced_per_thread(problem_.gated(), problem_.scaled_output()) * helper_.threads);
   const gpu::ReduceArguments reduction{.schedule = arguments.schedule,
                                        .partial = arguments.partial,
                                        .jobs_per_tile = gpu::Divisor(jobs_per_tile),

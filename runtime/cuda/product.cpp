@@ -92,6 +92,7 @@ class Composite final : public Product {
     qj_matmul_args own = args;
     own.y = static_cast<float*>(args.workspace) + part * problem_.n;
     own.y_stride = sum_stride_;
+    own.y_scales = nullptr;
     own.beta = 0;
     own.workspace = static_cast<std::byte*>(args.workspace) + sum_bytes(args.tokens);
     own.workspace_bytes = args.workspace_bytes - sum_bytes(args.tokens);
@@ -114,7 +115,8 @@ class Composite final : public Product {
             .columns = columns,
             .accumulate = args.beta != 0,
             .jobs = static_cast<int>(args.tokens * problem_.output_rows() * jobs_per_line),
-            .jobs_per_line = gpu::Divisor(jobs_per_line)};
+            .jobs_per_line = gpu::Divisor(jobs_per_line),
+            .scales = {static_cast<gpu::u8*>(args.y_scales), problem_.output_scales()}};
   }
 
   template <class Arguments>

@@ -42,6 +42,7 @@ QJ_INLINE u8* shared_memory() { return emulation::position.shared; }
 
 template <int kWarps>
 void sync_team(int team) {
+  if constexpr (kWarps == 1) return sync_warp();
   emulation::sync_team(team, kWarps);
 }
 
@@ -74,6 +75,7 @@ QJ_INLINE void await_previous_kernel() {
 
 QJ_INLINE u32 bits_of(float value) { return __builtin_bit_cast(u32, value); }
 QJ_INLINE float float_of(u32 bits) { return __builtin_bit_cast(float, bits); }
+QJ_INLINE int count_bits(u32 bits) { return __builtin_popcount(bits); }
 QJ_INLINE float magnitude(float value) { return __builtin_fabsf(value); }
 QJ_INLINE float fused_multiply_add(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 
