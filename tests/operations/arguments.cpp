@@ -40,7 +40,7 @@ TEST_CASE("Bad problems are refused", "[arguments]") {
   refuse("0", [](Problem& problem) { problem.n = 0; });
   refuse("1099511627776", [](Problem& problem) { problem.n = std::int64_t{1} << 40; });
   refuse("9999", [](Problem& problem) { problem.format = 9999; }, QJ_UNSUPPORTED);
-  refuse("output", [](Problem& problem) { problem.output = static_cast<qj_type>(3); });
+  refuse("output", [](Problem& problem) { problem.output = QJ_MXFP8, problem.operation = QJ_DEQUANTIZE; });
   refuse("nonsense", [](Problem& problem) { problem.plan = "nonsense rows=3"; });
 }
 
@@ -80,6 +80,88 @@ TEST_CASE("Bad launches are refused, and write nothing", "[arguments]") {
     CHECK((trial.y().memory().read() == Bytes(trial.y().memory().size(), kPoison)));
     expect_right(trial);
   }
+}
+
+TEST_CASE("MXFP8 comes in whole blocks", "[arguments][mxfp8]") {
+  const auto refuse = [](const std::string& cause, const Problem& problem) {
+    expect_refusal(cause, [&] { static_cast<void>(device().prepare(problem)); });
+  };
+  refuse("k is 48", {.format = format_id("F16"), .k = 48, .n = 32, .input = QJ_MXFP8});
+  refuse("n is 48", {.format = format_id("F16"), .k = 32, .n = 48, .output = QJ_MXFP8});
+  refuse("k is 48", {.operation = QJ_QUANTIZE, .k = 48});
+  refuse("input type", {.operation = QJ_QUANTIZE, .k = 32, .input = QJ_MXFP8});
+  expect_refusal("width is 48", [] { quantjit::scale_bytes(QJ_SCALES_LINEAR, 1, 48); });
+}
+
+TEST_CASE("Scales are required where they are used, and refused elsewhere", "[arguments][mxfp8]") {
+  if (!has_turn()) return;
+  Problem scaled = gated({.format = QJ_FORMAT_MXFP8, .k = 64, .n = 32, .input = QJ_MXFP8, .output = QJ_MXFP8});
+  scaled.weight_scales = scaled.output_scales = QJ_SCALES_128X4;
+  for (const Prepared& prepared : prepare({on_one_kernel(scaled), on_one_kernel(gated(packed("MXFP8", 64, 32)))})) {
+    const Layer layer(prepared);
+    const LayerTrial trial(layer, {.tokens = 8});
+    const auto refuse = [&](const std::string& cause, const std::function<void(MatmulArgs&)>& spoil) {
+      INFO(trial.describe());
+      MatmulArgs args = trial.args();
+      spoil(args);
+      expect_refusal(cause, [&] { prepared.kernel.matmul(args); });
+    };
+    const bool uses = prepared.problem.layout == QJ_UNPACKED;
+    for (const auto& read :
+         {std::pair{"weight_scales", &MatmulArgs::weight_scales}, std::pair{"up_scales", &MatmulArgs::up_scales},
+          std::pair{"x_scales", &MatmulArgs::x_scales}}) {
+      const std::string name = read.first;
+      refuse(uses ? "y overlaps " + name : name + " is set", [&](MatmulArgs& args) { args.*read.second = args.y; });
+      if (!uses) continue;
+      refuse(name + " is NULL", [&](MatmulArgs& args) { args.*read.second = nullptr; });
+      refuse(name + " (0x", [&](MatmulArgs& args) { misalign(args.*read.second, 8); });
+      // The last bytes of a tile are padding, and belong to it all the same.
+      refuse("y_scales overlaps " + name, [&](MatmulArgs& args) { misalign(args.*read.second = args.y_scales, 496); });
+    }
+    refuse(uses ? "y_scales overlaps " : "y_scales is set", [](MatmulArgs& args) { args.y_scales = args.y; });
+    if (uses) {
+      refuse("y_scales is NULL", [](MatmulArgs& args) { args.y_scales = nullptr; });
+      refuse("y_scales (0x", [](MatmulArgs& args) { misalign(args.y_scales, 4); });
+      refuse("beta", [](MatmulArgs& args) { args.beta = 1; });
+      if (trial.args().workspace_bytes > 0)
+        refuse("workspace overlaps y_scales",
+               [](MatmulArgs& args) { args.workspace = args.y_scales, args.workspace_bytes = QJ_ALIGNMENT; });
+    }
+    CHECK((trial.y().memory().read() == Bytes(trial.y().memory().size(), kPoison)));
+    expect_right(trial);
+  }
+}
+
+TEST_CASE("Conversions check their scales", "[arguments][mxfp8]") {
+  if (!has_turn()) return;
+  const auto kernel = [](qj_operation operation, const char* format) {
+    return device().prepare({.operation = operation, .format = format_id(format), .k = 32, .n = 16});
+  };
+  const std::array<Memory, 3> memory{Memory(1 << 16), Memory(1 << 16), Memory(1 << 16)};
+  std::byte* const a = memory[0].data();
+  std::byte* const b = memory[1].data();
+  std::byte* const c = memory[2].data();
+
+  const quantjit::Kernel pack = kernel(QJ_PACK, "MXFP8");
+  expect_refusal("scales is NULL", [&] { pack.pack(a, b); });
+  expect_refusal("aligned", [&] { pack.pack_with_scales(a, c + 1, b); });
+  expect_refusal("packed overlaps scales", [&] { pack.pack_with_scales(a, b, b); });
+  expect_refusal("packed overlaps unpacked", [&] { pack.pack_with_scales(a, c, a); });
+  expect_refusal("unpacked overlaps scales", [&] { kernel(QJ_UNPACK, "MXFP8").unpack_with_scales(a, b, b); });
+  expect_refusal("scales is set", [&] { kernel(QJ_PACK, "Q8_0").pack_with_scales(a, c, b); });
+
+  const quantjit::Kernel dequantize = kernel(QJ_DEQUANTIZE, "MXFP8");
+  expect_refusal("weight_scales is NULL", [&] { dequantize.dequantize({.weights = a, .y = b}); });
+  expect_refusal("y overlaps weight_scales",
+                 [&] { dequantize.dequantize({.weights = a, .y = b, .weight_scales = b}); });
+  expect_refusal("weight_scales is set",
+                 [&] { kernel(QJ_DEQUANTIZE, "Q8_0").dequantize({.weights = a, .y = b, .weight_scales = c}); });
+
+  const quantjit::Kernel quantize = kernel(QJ_QUANTIZE, "F32");
+  expect_refusal("y_scales is NULL", [&] { quantize.quantize({a, b, nullptr, 2}); });
+  expect_refusal("y_scales overlaps x", [&] { quantize.quantize({a, b, a, 2}); });
+  expect_refusal("y overlaps x", [&] { quantize.quantize({a, a, c, 2}); });
+  expect_refusal("y_stride", [&] { quantize.quantize({a, b, c, 2, 0, 31}); });
 }
 
 TEST_CASE("Bad gated problems and mixtures of experts are refused", "[arguments]") {

@@ -95,8 +95,9 @@ class WrongOutputs {
 
   [[nodiscard]] std::string report() const {
     if (count_ == 0) return {};
-    return fmt::format("{} of {} outputs are wrong; {} are NaN or unwritten\n  tokens{}\n  rows{}\n{}{}", count_,
-                       tokens_.size() * rows_.size(), nans_, ranges(tokens_), ranges(rows_), first_, worst_);
+    return fmt::format(
+        "{} of {} outputs are wrong; {} are NaN, unwritten or under too large a scale\n  tokens{}\n  rows{}\n{}{}",
+        count_, tokens_.size() * rows_.size(), nans_, ranges(tokens_), ranges(rows_), first_, worst_);
   }
 
  private:

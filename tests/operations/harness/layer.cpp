@@ -56,12 +56,12 @@ LayerTrial::LayerTrial(const Layer& layer, const LayerLaunch& launch)
       top_k_(std::max(problem().top_k, 1)),
       x_rows_(launch.tokens * (launch.per_slot ? top_k_ : 1)),
       y_rows_(launch.tokens * (problem().combine ? 1 : top_k_)),
-      x_(problem().input, x_rows_, problem().k, launch.x),
-      y_(problem().output, y_rows_, problem().n, launch.y),
+      x_(problem().input, x_rows_, problem().k, launch.x, problem().input_scales),
+      y_(problem().output, y_rows_, problem().n, launch.y, problem().output_scales),
       workspace_bytes_(layer.prepared().kernel.workspace_bytes(launch.tokens)),
       // As floats the two kinds of garbage are NaN and huge; as counters, negative and huge.
-      workspace_((workspace_bytes_ + QJ_ALIGNMENT - 1) / QJ_ALIGNMENT * QJ_ALIGNMENT,
-                 launch.tokens % 2 == 1 ? kPoison : std::byte{0x7B}) {
+      workspace_(aligned_size(workspace_bytes_), launch.tokens % 2 == 1 ? kPoison : std::byte{0x7B}) {
+  if (problem().output == QJ_MXFP8) launch_.accumulate = false;
   if (problem().experts > 0) id_memory_ = Memory(launch.tokens * top_k_ * sizeof(std::int32_t));
   if (problem().combine) slot_weight_memory_ = Memory(launch.tokens * top_k_ * sizeof(float));
   Random random(base_seed());
@@ -100,9 +100,7 @@ void LayerTrial::reset(Routing routing, std::uint64_t seed) {
 
 void LayerTrial::reset(const Activations& x) {
   const std::int64_t k = problem().k;
-  Activations given = x;
-  for (float& value : given) value = rounded(problem().input, value);
-  x_.write([&](std::int64_t row, std::int64_t i) { return given[row * k + i]; }, std::ssize(x) / k);
+  const Activations given = x_.assign(x);
 
   norms_.clear();
   for (Operand& operand : operands_) operand.products.clear();
@@ -116,7 +114,7 @@ void LayerTrial::reset(const Activations& x) {
   if (launch_.accumulate)
     y_.write([&](std::int64_t y_row, std::int64_t i) { return old_y(y_row, i); }, y_rows_);
   else
-    y_.memory().fill(kPoison);
+    y_.poison();
 }
 
 /// Exact in every type.
@@ -140,6 +138,8 @@ quantjit::MatmulArgs LayerTrial::args() const {
                             .multiplier = floats(operands_[0].multiplier_memory),
                             .ids = reinterpret_cast<const std::int32_t*>(id_memory_.data()),
                             .slot_weights = floats(slot_weight_memory_)};
+  args.x_scales = x_.scales().data();
+  args.y_scales = y_.scales().data();
   if (operands_.size() == 2) {
     args.up_weights = layer_.weights()[1].memory().data();
     args.up_bias = floats(operands_[1].bias_memory);
@@ -231,7 +231,7 @@ std::string LayerTrial::faults() const {
         deviation += gate.deviation + up.deviation;
       }
       if (!std::isfinite(deviation)) continue;
-      const double got = y.values[y_row * n + row];
+      const double got = y.nearest(y_row * n + row, wanted);
       const double count = deviations(terms, excess_error(problem().output, got, wanted, sums));
       if (count > kDeviations) wrong.add(y_row, row, got, wanted, count);
       if (deviation == 0) continue;

@@ -45,8 +45,8 @@ inline constexpr std::array kTypes{QJ_F32, QJ_F16, QJ_BF16};
 /// All ones is a NaN in every type, so a value that is read or left unwritten by mistake shows.
 inline constexpr std::byte kPoison{0xFF};
 
-constexpr std::int64_t bytes_of(qj_type type) { return type == QJ_F32 ? 4 : 2; }
-constexpr const char* name_of(qj_type type) { return std::array{"f32", "f16", "bf16"}.at(type); }
+constexpr std::int64_t bytes_of(qj_type type) { return type == QJ_F32 ? 4 : type == QJ_MXFP8 ? 1 : 2; }
+constexpr const char* name_of(qj_type type) { return std::array{"f32", "f16", "bf16", "mxfp8"}.at(type); }
 
 inline float load(qj_type type, const std::byte* from) {
   std::uint32_t bits = 0;

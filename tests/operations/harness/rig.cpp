@@ -175,7 +175,8 @@ Problem packing_of(const Problem& problem, bool up) {
           .format = up && problem.gated_weights == QJ_MIXED_WEIGHTS ? problem.up_format : problem.format,
           .k = problem.k,
           .n = problem.gated_weights == QJ_FUSED_WEIGHT ? 2 * problem.n : problem.n,
-          .experts = problem.experts};
+          .experts = problem.experts,
+          .weight_scales = problem.weight_scales};
 }
 
 std::vector<Prepared> prepare(const std::vector<Problem>& problems) {
@@ -198,11 +199,13 @@ std::vector<Prepared> prepare(const std::vector<Problem>& problems) {
 }
 
 std::string describe(const Problem& problem) {
-  return fmt::format("{} {} {}x{} {} {}->{} {}{}",
-                     std::array{"matmul", "pack", "unpack", "dequantize"}.at(problem.operation),
-                     quantjit::format_by_id(problem.format).name, problem.k, problem.n,
+  const auto tiles = [](qj_scale_layout layout) { return layout == QJ_SCALES_128X4 ? "/128x4" : ""; };
+  return fmt::format("{} {}{} {}x{} {} {}{}->{}{} {}{}",
+                     std::array{"matmul", "pack", "unpack", "dequantize", "quantize"}.at(problem.operation),
+                     quantjit::format_by_id(problem.format).name, tiles(problem.weight_scales), problem.k, problem.n,
                      problem.layout == QJ_PACKED ? "packed" : "unpacked", name_of(problem.input),
-                     name_of(problem.output), layer_words(problem), problem.plan);
+                     tiles(problem.input_scales), name_of(problem.output), tiles(problem.output_scales),
+                     layer_words(problem), problem.plan);
 }
 
 qj_format format_id(const std::string& name) { return quantjit::format_by_name(name).id; }

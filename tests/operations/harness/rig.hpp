@@ -57,6 +57,11 @@ class Memory {
   std::size_t size_ = 0;
 };
 
+/// Memory of this size starts on QJ_ALIGNMENT, though it ends at a page.
+constexpr std::size_t aligned_size(std::size_t bytes) {
+  return (bytes + QJ_ALIGNMENT - 1) / QJ_ALIGNMENT * QJ_ALIGNMENT;
+}
+
 /// A stream of the caller's own. On the CPU there is none, and work is done at once.
 class Stream {
  public:

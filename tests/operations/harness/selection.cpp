@@ -114,8 +114,8 @@ std::vector<Choice> pairwise_among(std::vector<Choice> candidates, int leading) 
 std::vector<Choice> pairwise(const std::vector<int>& levels) { return pairwise_among(every_choice(levels)); }
 
 const std::vector<std::string>& paths_of(std::size_t card, qj_format format, qj_type input) {
-  // Every quantized format must have every path that one has.
-  if (quantjit::format_by_id(format).block_weights > 1) format = format_id("Q4_K");
+  // Every quantized format must have every path that one has, but for MXFP8, whose codes do not fit int8.
+  if (quantjit::format_by_id(format).block_weights > 1 && format != QJ_FORMAT_MXFP8) format = format_id("Q4_K");
   static std::map<std::tuple<std::size_t, qj_format, qj_type>, std::vector<std::string>> known;
   std::vector<std::string>& paths = known[{card, format, input}];
   if (paths.empty()) {

@@ -32,15 +32,15 @@ Trial::Trial(const Weights& weights, const Launch& launch)
 Trial::Trial(const Weights& weights, const Launch& launch, const Activations& x)
     : weights_(weights),
       launch_(launch),
-      x_(problem().input, launch.tokens, problem().k, launch.x),
-      y_(problem().output, launch.tokens, problem().n, launch.y),
+      x_(problem().input, launch.tokens, problem().k, launch.x, problem().input_scales),
+      y_(problem().output, launch.tokens, problem().n, launch.y, problem().output_scales),
       bias_(QJ_F32, 1, problem().n, launch.y),
       rows_(weights.period()),
       biases_(rows_) {
+  if (problem().output == QJ_MXFP8) launch_.accumulate = false;
   const std::size_t workspace_bytes = weights.prepared().kernel.workspace_bytes(launch.tokens);
   // As floats the two kinds of garbage are NaN and huge; as counters, negative and huge.
-  workspace_ = Memory((workspace_bytes + QJ_ALIGNMENT - 1) / QJ_ALIGNMENT * QJ_ALIGNMENT,
-                      launch.tokens % 2 == 1 ? kPoison : std::byte{0x7B});
+  workspace_ = Memory(aligned_size(workspace_bytes), launch.tokens % 2 == 1 ? kPoison : std::byte{0x7B});
   if (launch.bias) {
     Random random(base_seed());
     for (std::int64_t row = 0; row < rows_; ++row) {
@@ -57,21 +57,21 @@ Trial::Trial(const Weights& weights, const Launch& launch, const Activations& x)
            .x_stride = x_.stride(),
            .y_stride = y_.stride(),
            .bias = launch.bias ? reinterpret_cast<const float*>(bias_.data()) : nullptr,
-           .beta = launch.accumulate ? 1.0F : 0.0F,
+           .beta = launch_.accumulate ? 1.0F : 0.0F,
            .flags = launch.constant_weights ? std::uint32_t{QJ_CONSTANT_WEIGHTS} : 0,
            .workspace = workspace_.data(),
            .workspace_bytes = workspace_bytes,
            .max_blocks = launch.max_blocks,
            .multiplier = reinterpret_cast<const float*>(multiplier_.data())};
+  args_.x_scales = x_.scales().data();
+  args_.y_scales = y_.scales().data();
   reset(x);
 }
 
 void Trial::reset(const Activations& x) {
   const std::int64_t k = problem().k;
   period_ = std::ssize(x) / k;
-  Activations given = x;
-  for (float& value : given) value = rounded(problem().input, value);
-  x_.write([&](std::int64_t token, std::int64_t i) { return given[token * k + i]; }, period_);
+  const Activations given = x_.assign(x);
 
   std::vector<double> row_sizes(rows_);
   for (std::int64_t row = 0; row < rows_; ++row) row_sizes[row] = rms(weights_.row(row));
@@ -92,7 +92,7 @@ void Trial::reset(const Activations& x) {
   if (launch_.accumulate)
     y_.write([&](std::int64_t token, std::int64_t i) { return old_y_[cell(token, i)]; }, period_);
   else
-    y_.memory().fill(kPoison);
+    y_.poison();
 }
 
 std::string Trial::plan() const { return weights_.prepared().kernel.plan(std::max<std::int64_t>(launch_.tokens, 1)); }
@@ -121,8 +121,8 @@ std::string Trial::faults() const {
       const double size = sizes_[at];
       if (!std::isfinite(size)) continue;
       const double bias = biases_[row % rows_];
-      const double got = y.values[token * n + row];
       const double wanted = products_[at] + bias + old_y_[at];
+      const double got = y.nearest(token * n + row, wanted);
       const double error = excess_error(problem().output, got, wanted, std::abs(bias) + std::abs(old_y_[at]));
       const double allowed = kDeviations * std::sqrt(limit) * std::max(size, std::abs(products_[at]));
       if (error > allowed) wrong.add(token, row, got, wanted, error / allowed);

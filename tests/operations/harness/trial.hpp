@@ -16,7 +16,7 @@ struct Launch {
   Spacing x = Spacing::dense;
   Spacing y = Spacing::dense;
   bool bias = false;
-  bool accumulate = false;
+  bool accumulate = false;  // unless the output is MXFP8
   bool constant_weights = false;
   std::int32_t max_blocks = 0;
   std::optional<float> multiplier{};
@@ -38,6 +38,7 @@ class Trial {
   void reset(const Activations& x);
 
   [[nodiscard]] const quantjit::MatmulArgs& args() const { return args_; }
+  [[nodiscard]] const Matrix& x() const { return x_; }
   [[nodiscard]] const Matrix& y() const { return y_; }
   [[nodiscard]] const Memory& workspace() const { return workspace_; }
   void launch(qj_stream stream = nullptr) const { weights_.prepared().kernel.matmul(args_, stream); }
