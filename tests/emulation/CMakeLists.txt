@@ -20,7 +20,8 @@ target_compile_options(qj_emulated_driver PRIVATE
 set_target_properties(qj_emulated_driver PROPERTIES OUTPUT_NAME cuda SOVERSION 1 LIBRARY_OUTPUT_DIRECTORY ${folder})
 
 # The stand-in's minor version is a digest of all that shapes its output, and is far above any real one.
-set(shaping primitives.cuh machine/instructions.hpp image.hpp nvrtc.cpp)
+set(shaping primitives.cuh tcgen05_primitives.cuh machine/instructions.hpp machine/tcgen05_instructions.hpp
+            image.hpp nvrtc.cpp)
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${shaping})
 set(digest "${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION} ${host_architecture}")
 foreach(file IN LISTS shaping)

@@ -115,7 +115,7 @@ nvrtcResult nvrtcCreateProgram(nvrtcProgram* prog, const char* src, const char* 
                                const char* const* headers, const char* const* includeNames) {
   *prog = new _nvrtcProgram{.name = name, .files = {{name, src}}, .image = {}, .log = {}};
   for (int i = 0; i < numHeaders; ++i) (*prog)->files[includeNames[i]] = headers[i];
-  (*prog)->files.erase("primitives.cuh");
+  std::erase_if((*prog)->files, [](const auto& file) { return file.first.ends_with("primitives.cuh"); });
   return NVRTC_SUCCESS;
 }
 

@@ -66,6 +66,15 @@ void apply(const CUlaunchAttribute& attribute, Launch& launch) {
   launch.cluster_blocks = static_cast<int>(x);
 }
 
+int bytes_of(CUtensorMapDataType type) {
+  switch (type) {
+    case CU_TENSOR_MAP_DATA_TYPE_UINT8: return 1;
+    case CU_TENSOR_MAP_DATA_TYPE_FLOAT16: return 2;
+    case CU_TENSOR_MAP_DATA_TYPE_UINT32: return 4;
+    default: throw Refusal{CUDA_ERROR_NOT_SUPPORTED};
+  }
+}
+
 /// A cubin serves the later cards of its own generation, and PTX every later card, unless it is specific to one.
 bool runs_on(const Image& image, const Card& card) {
   if (image.arch_specific != 0) return card.capability() == image.capability;
@@ -162,20 +171,27 @@ CUresult cuTensorMapEncodeTiled(CUtensorMap* tensorMap, CUtensorMapDataType tens
                                 CUtensorMapFloatOOBfill oobFill) {
   return call(__func__, [&] {
     require(card(current_context()->device).major >= 9, CUDA_ERROR_NOT_SUPPORTED);
-    require(tensorDataType == CU_TENSOR_MAP_DATA_TYPE_FLOAT16 && tensorRank == 2 && boxDim[0] == 64 &&
-                elementStrides[0] == 1 && elementStrides[1] == 1 && interleave == CU_TENSOR_MAP_INTERLEAVE_NONE &&
-                swizzle == CU_TENSOR_MAP_SWIZZLE_128B && oobFill == CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+    const int element_bytes = bytes_of(tensorDataType);
+    const bool swizzled = swizzle == CU_TENSOR_MAP_SWIZZLE_128B && boxDim[0] * element_bytes == 128;
+    require(tensorRank == 2 && elementStrides[0] == 1 && elementStrides[1] == 1 &&
+                interleave == CU_TENSOR_MAP_INTERLEAVE_NONE && (swizzled || swizzle == CU_TENSOR_MAP_SWIZZLE_NONE) &&
+                oobFill == CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
             CUDA_ERROR_NOT_SUPPORTED);
     require(reinterpret_cast<std::uintptr_t>(tensorMap) % 64 == 0);
     require(globalAddress != nullptr && reinterpret_cast<std::uintptr_t>(globalAddress) % 16 == 0);
     for (const cuuint64_t extent : std::span(globalDim, 2)) require(extent >= 1 && extent <= 1ULL << 32);
-    require(globalStrides[0] % 16 == 0 && globalStrides[0] < 1ULL << 40 && globalStrides[0] >= globalDim[0] * 2);
-    require(boxDim[1] >= 1 && boxDim[1] <= 256);
+    require(globalStrides[0] % 16 == 0 && globalStrides[0] < 1ULL << 40 &&
+            globalStrides[0] >= globalDim[0] * element_bytes);
+    for (const cuuint32_t extent : std::span(boxDim, 2)) require(extent >= 1 && extent <= 256);
+    require(boxDim[0] * element_bytes % 16 == 0);
     *tensorMap = {};
     new (tensorMap) TensorLayout{.first = static_cast<const qj::gpu::u8*>(globalAddress),
                                  .columns = static_cast<qj::gpu::i64>(globalDim[0]),
                                  .rows = static_cast<qj::gpu::i64>(globalDim[1]),
                                  .row_bytes = static_cast<qj::gpu::i64>(globalStrides[0]),
-                                 .box_rows = static_cast<int>(boxDim[1])};
+                                 .element_bytes = element_bytes,
+                                 .box_columns = static_cast<int>(boxDim[0]),
+                                 .box_rows = static_cast<int>(boxDim[1]),
+                                 .swizzled = swizzled};
   });
 }

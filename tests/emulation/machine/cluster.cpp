@@ -12,14 +12,22 @@ Cluster::Cluster(const Launch& launch, int index, std::deque<SharedMemory>& memo
 
 void Cluster::run_ahead() {
   const std::size_t first = random_() % blocks_.size();
-  for (std::size_t turn = first, stuck = 0; stuck < blocks_.size(); ++turn)
-    stuck = blocks_[turn % blocks_.size()].run_ahead() ? 1 : stuck + 1;
+  do {
+    for (std::size_t turn = first, stuck = 0; stuck < blocks_.size(); ++turn)
+      stuck = blocks_[turn % blocks_.size()].run_ahead() ? 1 : stuck + 1;
+  } while (tensor_memory_ && tensor_memory_->advance());
 }
 
 void Cluster::finish() {
   previous_kernels_done_ = true;
   run_ahead();
   for (Block& block : blocks_) block.check_ended();
+  if (tensor_memory_) tensor_memory_->check_ended();
+}
+
+TensorMemory& Cluster::tensor_memory() {
+  if (blocks_.size() != 2) fail(fmt::format("an instruction for a pair of blocks, in a cluster of {}", blocks_.size()));
+  return tensor_memory_ ? *tensor_memory_ : tensor_memory_.emplace(random_);
 }
 
 SharedMemory& Cluster::memory_of(int rank, const char* instruction) const {

@@ -3,9 +3,11 @@
 #pragma once
 
 #include <deque>
+#include <optional>
 #include <random>
 
 #include "machine/block.hpp"
+#include "machine/tensor_memory.hpp"
 
 namespace qj::emulation {
 
@@ -28,11 +30,14 @@ class Cluster {
   [[nodiscard]] SharedMemory& memory_of(int rank, const char* instruction) const;
   /// Of the threads that have not ended.
   void meet();
+  /// Fails unless the cluster is a pair.
+  [[nodiscard]] TensorMemory& tensor_memory();
 
  private:
   std::minstd_rand& random_;
   std::deque<Block> blocks_;
   Meeting meeting_;
+  std::optional<TensorMemory> tensor_memory_;  // once it is used
   bool previous_kernels_done_ = false;
 };
 

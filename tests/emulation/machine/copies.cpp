@@ -1,4 +1,6 @@
 // The instructions for barriers in shared memory and asynchronous copies.
+#include "machine/copies.hpp"
+
 #include <algorithm>
 #include <cstdint>
 #include <cstring>
@@ -20,7 +22,17 @@ void check_source(const char* what, const void* from) {
     fail(fmt::format("{}: the source {} is misaligned", what, from));
 }
 
-/// The barrier in `memory` that lies where this block's does.
+u8* start_counted_copy(SharedMemory& memory, SharedMemory::Range to, const Barrier& place) {
+  published_barrier(memory, place, "a copy counts into").copies.push_back(to);
+  return memory.start_copy(to);
+}
+
+void copy_box_to(SharedMemory& memory, void* to, const TensorMap& map, int column, int row, Barrier& barrier) {
+  published_barrier(memory, barrier, "a copy counts into").copies.push_back(start_box(memory, to, map, column, row));
+}
+
+}  // namespace
+
 SharedMemory::Barrier& published_barrier(SharedMemory& memory, const Barrier& own, const char* use) {
   const std::size_t offset = shared().range("a barrier", &own, sizeof own, sizeof own).offset;
   SharedMemory::Barrier& barrier = memory.barrier(*reinterpret_cast<const Barrier*>(memory.data() + offset));
@@ -28,35 +40,30 @@ SharedMemory::Barrier& published_barrier(SharedMemory& memory, const Barrier& ow
   return barrier;
 }
 
-u8* start_counted_copy(SharedMemory& memory, SharedMemory::Range to, const Barrier& place) {
-  published_barrier(memory, place, "a copy counts into").copies.push_back(to);
-  return memory.start_copy(to);
-}
-
-void copy_box_to(SharedMemory& memory, void* to, const TensorMap& map, int column, int row, Barrier& barrier) {
-  constexpr int kRowBytes = 128;
+SharedMemory::Range start_box(SharedMemory& memory, void* to, const TensorMap& map, int column, int row) {
+  constexpr int kAlignment = 128;
   const auto& argument = Block::current().launch().argument;
   const auto* const place = reinterpret_cast<const u8*>(&map);
   if (place < argument.data() || place >= argument.data() + argument.size())
     fail("copy_box: the tensor map is a copy, and not the kernel's argument itself");
   const auto& tensor = *reinterpret_cast<const TensorLayout*>(place);
   if (tensor.mark != TensorLayout::kMark) fail("copy_box: the tensor map was never encoded");
-  if (column * sizeof(Half) % kPiece != 0) fail(fmt::format("copy_box: column {} is misaligned", column));
+  const i64 first = i64{column} * tensor.element_bytes;
+  const i64 end = tensor.columns * tensor.element_bytes;
+  const i64 width = i64{tensor.box_columns} * tensor.element_bytes;
+  if (first % kPiece != 0) fail(fmt::format("copy_box: column {} is misaligned", column));
 
-  const auto box = shared().range("copy_box", to, static_cast<std::size_t>(tensor.box_rows) * kRowBytes, kRowBytes);
-  u8* const staged = start_counted_copy(memory, box, barrier);
+  const auto box = shared().range("copy_box", to, tensor.box_rows * width, kAlignment);
+  u8* const staged = memory.start_copy(box);
   std::memset(staged, 0, box.bytes);
-  for (std::size_t at = 0; at < box.bytes; at += kPiece) {
-    const i64 y = row + static_cast<i64>(at / kRowBytes);
-    const i64 x = column + static_cast<i64>(at % kRowBytes / sizeof(Half));
-    if (y < 0 || y >= tensor.rows || x < 0 || x >= tensor.columns) continue;
-    std::memcpy(staged + (swizzle(box.offset + at) - box.offset),
-                tensor.first + y * tensor.row_bytes + x * sizeof(Half),
-                std::min<std::size_t>(kPiece, (tensor.columns - x) * sizeof(Half)));
-  }
+  for (i64 y = std::max(row, 0); y < std::min(i64{row} + tensor.box_rows, tensor.rows); ++y)
+    for (i64 x = std::max<i64>(first, 0); x < std::min(first + width, end); x += kPiece) {
+      const std::size_t at = box.offset + (y - row) * width + x - first;
+      std::memcpy(staged + ((tensor.swizzled ? swizzle(at) : at) - box.offset), tensor.first + y * tensor.row_bytes + x,
+                  std::min<i64>(kPiece, end - x));
+    }
+  return box;
 }
-
-}  // namespace
 
 void copy_bulk(void* to, const void* from, int bytes, Barrier& barrier) {
   if (bytes <= 0 || bytes % kPiece != 0) fail(fmt::format("copy_bulk of {} bytes", bytes));

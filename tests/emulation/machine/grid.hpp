@@ -20,7 +20,7 @@ struct Launch {
   alignas(gpu::TensorMap) std::array<gpu::u8, kMaxArgumentBytes> argument{};
 };
 
-/// What the driver writes in a tensor map: rows of f16, in boxes of 64 columns with the 128-byte swizzle.
+/// What the driver writes in a tensor map: rows of elements, in boxes.
 struct TensorLayout {
   static constexpr gpu::u64 kMark = 0x70616d5f726f736e;
 
@@ -29,7 +29,10 @@ struct TensorLayout {
   gpu::i64 columns;
   gpu::i64 rows;
   gpu::i64 row_bytes;
+  int element_bytes;
+  int box_columns;
   int box_rows;
+  bool swizzled;  // in spans of 128 bytes, which are then the rows of a box
 };
 
 /// In order, except that one cluster of a launch that overlaps runs ahead of the earlier launches, as far as it can

@@ -57,6 +57,7 @@ class SharedMemory {
 
   /// Returns where to put the bytes that will land there.
   [[nodiscard]] gpu::u8* start_copy(Range to);
+  void land(Range range);
   /// Sees that the first `count` have landed.
   void land(SmallCopies& copies, std::size_t count);
 
@@ -68,8 +69,6 @@ class SharedMemory {
   [[nodiscard]] bool poll(Barrier& barrier, gpu::u32 parity);
 
  private:
-  void land(Range range);
-
   GuardedMemory memory_;
   std::vector<gpu::u8> staged_;
   std::vector<gpu::u8> in_flight_;           // for each piece
