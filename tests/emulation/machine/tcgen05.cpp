@@ -222,7 +222,7 @@ void load_columns(Float2 (&pairs)[16], u32 address) {
       if (operands_of<u32>(each) != operands_of<u32>(lanes[0])) fail("tcgen05.ld: a warp's addresses differ");
   });
   const int lane = position.thread % kLanes;
-  const auto from = tensor.columns("tcgen05.ld", address, lane - lane % kQuarter, sizeof pairs / sizeof(u32));
+  const auto from = tensor.columns("tcgen05.ld", address, lane - lane % kQuarter, 2 * std::size(pairs));
   tensor.await_load(from);
   std::memcpy(pairs, &tensor.lane(own_rank(), lane)[from.first], sizeof pairs);
 }
