@@ -6,6 +6,7 @@
 #include <cstddef>
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "runtime/backend.hpp"
 #include "runtime/library.hpp"
@@ -21,7 +22,7 @@ struct qj_device {
 
 struct qj_kernel {
   qj_device owner;
-  std::unique_ptr<qj::Kernel> kernel;
+  std::unique_ptr<const qj::Kernel> kernel;
   // The rest is worked out when preparing, so that a launch only compares numbers.
   qj::Problem problem;
   std::string description;
@@ -32,4 +33,6 @@ struct qj_kernel {
   std::size_t up_bytes;
   std::size_t up_alignment;
   bool is_gpu;
+  /// Each as a plain matmul, for its sizes. These are never launched.
+  std::vector<qj_kernel> siblings{};
 };

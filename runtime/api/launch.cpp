@@ -1,5 +1,6 @@
 // The C API's calls on a prepared matmul. Unless one fails or is traced, it only compares numbers before it launches.
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <cmath>
 #include <numeric>
@@ -8,6 +9,7 @@
 #include "runtime/api/operands.hpp"
 #include "runtime/api/request.hpp"
 #include "runtime/api/structs.hpp"
+#include "runtime/sibling_args.hpp"
 
 using namespace qj;
 using namespace qj::api;
@@ -34,6 +36,7 @@ void require_all_used(const qj_kernel& kernel, const qj_matmul_args& args) {
   only_if(takes_up_scales(kernel), args.up_scales != nullptr, "up_scales");
   only_if(problem.scaled_input(), args.x_scales != nullptr, "x_scales");
   only_if(problem.scaled_output(), args.y_scales != nullptr, "y_scales");
+  only_if(!kernel.siblings.empty(), args.siblings != nullptr, "siblings");
 }
 
 void require_sound(const qj_clamp& clamp) {
@@ -68,8 +71,76 @@ void require_operands(const qj_kernel& kernel, const qj_matmul_args& args, const
   if (problem.combine) require_array(written, "slot_weights", args.slot_weights, args.tokens * problem.top_k);
 }
 
-/// With strides filled in and the workspace cut to what is of use, unless there are no tokens.
-qj_matmul_args read_matmul(const qj_kernel& kernel, const qj_matmul_args* from) {
+/// What a launch writes for one weight.
+struct Results {
+  Region y{"y", nullptr, 0};
+  Region scales{"y_scales", nullptr, 0};
+};
+
+/// Checks them against the input and that weight's own operands, and fills in the stride.
+Results results_of(const qj_kernel& kernel, qj_matmul_args& args, const Region& x) {
+  const Problem& problem = kernel.problem;
+  const std::int64_t rows = args.tokens * problem.output_rows();
+  Results results{.y = rows_of("y", args.y, problem.output, rows, problem.n, args.y_stride)};
+  require_apart(results.y, x);
+  require_operands(kernel, args, results.y);
+  if (problem.scaled_output()) {
+    results.scales = scales_of("y_scales", args.y_scales, problem.output_scales(), rows);
+    for (const Region& other : {x, results.y}) require_apart(results.scales, other);
+    require_operands(kernel, args, results.scales);
+  }
+  return results;
+}
+
+/// Checks that nothing of one weight's is `written`.
+void require_untouched(const qj_kernel& kernel, const qj_matmul_args& args, const Results& results,
+                       const Region& written) {
+  for (const Region& other : {results.y, results.scales}) require_apart(written, other);
+  require_operands(kernel, args, written);
+}
+
+using SiblingArgs = std::array<qj_sibling_args, QJ_MAX_SIBLINGS>;
+
+/// Checks each sibling as a matmul of its own, and then that no weight writes what is another's. `args` comes to point
+/// at `siblings`, whose strides are filled in.
+void read_siblings(const qj_kernel& kernel, qj_matmul_args& args, SiblingArgs& siblings, const Region& x,
+                   const Region& workspace, const Results& first) {
+  constexpr std::array kYs{"the first y", "siblings[0].y", "siblings[1].y", "siblings[2].y"};
+  constexpr std::array kScales{"the first y_scales", "siblings[0].y_scales", "siblings[1].y_scales",
+                               "siblings[2].y_scales"};
+  std::copy_n(&given(args.siblings, "siblings"), kernel.siblings.size(), siblings.begin());
+  args.siblings = siblings.data();
+  std::array<Results, 1 + QJ_MAX_SIBLINGS> results{first};
+  std::size_t weight = 1;
+  try {
+    for (; weight <= kernel.siblings.size(); ++weight) {
+      const qj_kernel& sibling = kernel.siblings[weight - 1];
+      qj_matmul_args own = args_of_weight(args, weight);
+      require_all_used(sibling, own);
+      results.at(weight) = results_of(sibling, own, x);
+      siblings.at(weight - 1).y_stride = own.y_stride;
+      require_untouched(sibling, own, results.at(weight), workspace);
+    }
+    for (weight = 0; weight <= kernel.siblings.size(); ++weight) {
+      const qj_kernel& reader = weight == 0 ? kernel : kernel.siblings[weight - 1];
+      const qj_matmul_args own = args_of_weight(args, weight);
+      for (std::size_t other = 0; other <= kernel.siblings.size(); ++other) {
+        const auto& [y, scales] = results.at(other);
+        if (other == weight) continue;
+        require_untouched(reader, own, results.at(weight), {kYs.at(other), y.start, y.bytes});
+        if (scales.bytes > 0)
+          require_untouched(reader, own, results.at(weight), {kScales.at(other), scales.start, scales.bytes});
+      }
+    }
+  } catch (const std::invalid_argument& error) {
+    if (weight == 0) throw;
+    throw std::invalid_argument(fmt::format("siblings[{}]: {}", weight - 1, error.what()));
+  }
+}
+
+/// With strides filled in and the workspace cut to what is of use, unless there are no tokens. `siblings` is room for
+/// what the result points at.
+qj_matmul_args read_matmul(const qj_kernel& kernel, const qj_matmul_args* from, SiblingArgs& siblings) {
   const Problem& problem = kernel.problem;
   qj_matmul_args args = read_struct(from);
   require_tokens(problem, args.tokens, 0, "tokens");
@@ -83,23 +154,15 @@ qj_matmul_args read_matmul(const qj_kernel& kernel, const qj_matmul_args* from) 
 
   const Region x =
       rows_of("x", args.x, problem.input, args.tokens * input_rows(problem, args), problem.k, args.x_stride);
-  const std::int64_t y_rows = args.tokens * problem.output_rows();
-  const Region y = rows_of("y", args.y, problem.output, y_rows, problem.n, args.y_stride);
-  require_apart(y, x);
-  require_operands(kernel, args, y);
-  Region y_scales{"y_scales", nullptr, 0};
-  if (problem.scaled_output()) {
-    y_scales = scales_of("y_scales", args.y_scales, problem.output_scales(), y_rows);
-    for (const Region& other : {x, y}) require_apart(y_scales, other);
-    require_operands(kernel, args, y_scales);
-  }
-
+  const Results results = results_of(kernel, args, x);
   args.workspace_bytes = std::min(args.workspace_bytes, kernel.kernel->workspace_bytes(args.tokens));
+  Region workspace{"workspace", nullptr, 0};
   if (args.workspace_bytes > 0) {
-    const Region workspace = checked({"workspace", args.workspace, args.workspace_bytes}, QJ_ALIGNMENT);
-    for (const Region& other : {x, y, y_scales}) require_apart(workspace, other);
-    require_operands(kernel, args, workspace);
+    workspace = checked({"workspace", args.workspace, args.workspace_bytes}, QJ_ALIGNMENT);
+    require_apart(workspace, x);
+    require_untouched(kernel, args, results, workspace);
   }
+  if (!kernel.siblings.empty()) read_siblings(kernel, args, siblings, x, workspace, results);
   return args;
 }
 
@@ -135,21 +198,32 @@ std::int64_t tokens_at_once(const qj_kernel& kernel, const qj_matmul_args& args)
   return most / tile * tile;
 }
 
+/// Of the output of a matmul, or of a sibling.
+void skip_rows(const Problem& problem, auto& args, int rows) {
+  args.y = static_cast<std::byte*>(args.y) + rows * args.y_stride * bytes_of(problem.output);
+  if (problem.scaled_output())
+    args.y_scales = static_cast<std::byte*>(args.y_scales) + problem.output_scales().of_row(rows);
+}
+
 /// Tokens do not depend on each other, and the stream orders their uses of the workspace.
 [[gnu::cold]] void matmul_in_parts(const qj_kernel& kernel, const qj_matmul_args& all, qj_stream stream) {
   const std::int64_t at_once = tokens_at_once(kernel, all);
   const Problem& problem = kernel.problem;
-  qj_matmul_args part = all;
   for (std::int64_t first = 0; first < all.tokens; first += at_once) {
+    qj_matmul_args part = all;
+    SiblingArgs siblings{};
+    part.siblings = siblings.data();
     part.tokens = std::min(at_once, all.tokens - first);
     const auto x_row = static_cast<int>(first * input_rows(problem, all));
     const auto y_row = static_cast<int>(first * problem.output_rows());
     part.x = static_cast<const std::byte*>(all.x) + x_row * all.x_stride * bytes_of(problem.input);
-    part.y = static_cast<std::byte*>(all.y) + y_row * all.y_stride * bytes_of(problem.output);
     if (problem.scaled_input())
       part.x_scales = static_cast<const std::byte*>(all.x_scales) + problem.input_scales().of_row(x_row);
-    if (problem.scaled_output())
-      part.y_scales = static_cast<std::byte*>(all.y_scales) + problem.output_scales().of_row(y_row);
+    skip_rows(problem, part, y_row);
+    for (std::size_t i = 0; i < kernel.siblings.size(); ++i) {
+      siblings.at(i) = all.siblings[i];
+      skip_rows(kernel.siblings[i].problem, siblings.at(i), y_row);
+    }
     if (problem.experts > 0) part.ids = all.ids + first * problem.top_k;
     if (problem.combine) part.slot_weights = all.slot_weights + first * problem.top_k;
     if (first == 0 && is_traced(kernel))
@@ -189,7 +263,8 @@ qj_status qj_kernel_plan(const qj_kernel* kernel, int64_t tokens, const char** p
 qj_status qj_matmul(const qj_kernel* kernel, const qj_matmul_args* args, qj_stream stream) {
   return guard([&] {
     const qj_kernel& matmul = kernel_for(Operation::matmul, kernel);
-    const qj_matmul_args launch = read_matmul(matmul, args);
+    SiblingArgs siblings;
+    const qj_matmul_args launch = read_matmul(matmul, args, siblings);
     if (launch.tokens == 0) return;
     if (!matmul.kernel->fits(launch)) [[unlikely]] {
       matmul_in_parts(matmul, launch, stream);
@@ -208,7 +283,8 @@ qj_status qj_matmul_slice(const qj_kernel* kernel, const qj_matmul_args* args, i
     require_range(stage, 0, QJ_STAGES - 1, "stage");
     require_range(slices, 1, kMaxExtent, "slices");
     require_range(slice, 0, slices - 1, "slice");
-    const qj_matmul_args launch = read_matmul(matmul, args);
+    SiblingArgs siblings;
+    const qj_matmul_args launch = read_matmul(matmul, args, siblings);
     if (launch.tokens == 0) return;
     // Every token's activations are kept from one stage to the next.
     require(matmul.kernel->fits(launch), "the workspace has {} bytes, and {} tokens of {} need {} to run in slices",

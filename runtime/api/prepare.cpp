@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <iterator>
 
+#include "codegen/siblings.hpp"
 #include "runtime/api/boundary.hpp"
 #include "runtime/api/handles.hpp"
 #include "runtime/api/request.hpp"
@@ -26,12 +27,13 @@ std::size_t up_bytes_of(const Device& device, const Problem& problem) {
   return problem.packed ? device.outline({up})->packed_bytes() : up.weight_bytes();
 }
 
-std::unique_ptr<qj_kernel> make_handle(const qj_device& owner, const Problem& problem, std::unique_ptr<Kernel> kernel) {
+std::unique_ptr<qj_kernel> make_handle(const qj_device& owner, const Problem& problem,
+                                       std::unique_ptr<const Kernel> kernel) {
   const bool is_gpu = owner.device->info().is_gpu;
   const bool has_weights = problem.format != nullptr;
   const std::size_t packed_bytes = kernel->packed_bytes();
   const bool has_up = problem.gated() && !problem.fused_weight;
-  return std::make_unique<qj_kernel>(
+  auto handle = std::make_unique<qj_kernel>(
       qj_kernel{.owner = owner,
                 .kernel = std::move(kernel),
                 .problem = problem,
@@ -42,6 +44,12 @@ std::unique_ptr<qj_kernel> make_handle(const qj_device& owner, const Problem& pr
                 .up_bytes = has_up ? up_bytes_of(*owner.device, problem) : 0,
                 .up_alignment = has_up ? alignment_of(*problem.up_format, is_gpu) : 0,
                 .is_gpu = is_gpu});
+  const std::vector<Problem> weights = each_alone(problem);
+  for (const Problem& own : std::span(weights).subspan(1)) {
+    const Problem packing{.operation = Operation::pack, .format = own.format, .k = own.k, .n = own.n};
+    handle->siblings.push_back(std::move(*make_handle(owner, own, owner.device->outline({packing}))));
+  }
+  return handle;
 }
 
 Request read_matmul(const Library& library, const qj_problem* problem, std::int64_t tokens) {
