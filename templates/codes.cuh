@@ -50,6 +50,23 @@ QJ_DEVICE Float2 half_of_e8m0(u32 pair) {
   return {one(static_cast<int>(pair & 255)), one(static_cast<int>(pair >> 16 & 255))};
 }
 
+/// 2^(byte - 127), likewise. 255 is infinite.
+QJ_DEVICE Float2 from_e8m0(u32 pair) {
+  return {float_of(block_factor_bits(pair & 255)), float_of(block_factor_bits(pair >> 16 & 255))};
+}
+
+/// Of four E4M3 codes, each with a fifth bit of exponent in place of its sign. That bit is set in a NaN.
+QJ_DEVICE u32 fp8_magnitudes(u32 codes) {
+  const u32 sizes = codes & 0x7f7f7f7f;
+  return mask_and_flip(sizes + 0x01010101, 0x80808080, sizes);
+}
+
+/// The first or the second pair of them, times 2^-8. The permute puts a byte of signs above each magnitude.
+template <int kPair>
+QJ_DEVICE Half2 fp8_as_half2(u32 codes, u32 magnitudes) {
+  return permute_bytes(magnitudes, codes, kPair == 0 ? 0xd1c0 : 0xf3e2) << 7 & 0xff80ff80;
+}
+
 /// The low byte of each half, times 2^-8. The addition sets a half's top bit unless its byte is 0x7f, which means zero.
 QJ_DEVICE Half2 ue4m3_as_half2(u32 pair) {
   const u32 kept = permute_bytes(mask_and_flip(pair, 0x00ff00ff, 0x007f007f) + 0x7fff7fff, 0, 0xbb99);
@@ -110,6 +127,29 @@ struct SplitGain {
     return {to_half2({lesser(gain.x, 0x1p15F), lesser(gain.y, 0x1p15F)}), to_half2(rest)};
   }
   [[nodiscard]] QJ_DEVICE Half2 times(Half2 pair) const { return multiply(multiply(pair, first), second); }
+};
+
+/// Two rows' gains, for E8M0 scales that they keep below 2^kLimit. A gain is added to a scale's exponent, with no
+/// conversion. The sum spans f16's normal numbers, and a product then moves it down, as far as the subnormals.
+template <int kLimit>
+struct ExponentGain {
+  u32 least;  // the bytes up to which a scale becomes zero
+  u32 added;
+
+  QJ_DEVICE static ExponentGain of(Float2 gain) {
+    // Read as signed, these bits are right even for a gain that is too small for f32.
+    const auto shift = [](float one) { return (static_cast<int>(bits_of(one)) >> 23) - 2 * 127 + 31 - kLimit; };
+    const int even = shift(gain.x);
+    const int odd = shift(gain.y);
+    return {static_cast<u32>(greater(-even, 0) | greater(-odd, 0) << 16), static_cast<u32>(even + odd * (1 << 16))
+                                                                              << 10};
+  }
+
+  /// Of a byte in each half, with zeros above it.
+  [[nodiscard]] QJ_DEVICE Half2 times(u32 pair) const {
+    constexpr u32 kStep = kLimit > 1 ? (kLimit - 1) * 0x400 : 1 << (kLimit + 8);  // 2^(kLimit - 16)
+    return multiply(max_magnitudes(pair, least) * 0x400 + added, kStep * 0x10001);
+  }
 };
 
 /// The largest magnitude that the quad has of each row, side by side, from a pair of 16-bit floats of each.

@@ -1,8 +1,8 @@
 // Packs and unpacks. Both are permutations of the bits that a pair of rows has in one tile, given as a table.
 #pragma once
 
-#include "arguments.cuh"
 #include "block.cuh"
+#include "scales_apart.cuh"
 
 namespace qj::gpu {
 
@@ -12,12 +12,13 @@ struct Permutation {
   const u16* sources;  // for each bit of the result, the bit that it comes from
 };
 
-/// Plan: kPack, kSpan (the bytes of one row of a tile), kSharedBytes and permutation(). Each thread makes one word, of
-/// every pair of rows in turn.
+/// Plan: kPack, kSpan (the bytes of one row of a tile), kScales (how many of those, the last, are kept apart),
+/// kSharedBytes and permutation(). Each thread makes one word, of every pair of rows in turn.
 template <class Plan>
 QJ_DEVICE void convert(const ConvertArguments& arguments) {
   constexpr int kPairs = kTileRows / 2;
   constexpr int kWords = 2 * Plan::kSpan / 4;
+  constexpr int kInLine = Plan::kSpan - Plan::kScales;
   auto& words = shared_as<u32[kPairs][kWords], Plan::kSharedBytes>();
   const WeightMatrix& matrix = arguments.from;
   const bool active = thread_index() < kWords;
@@ -31,17 +32,25 @@ QJ_DEVICE void convert(const ConvertArguments& arguments) {
 
   const i64 matrix_tiles = i64{matrix.row_tiles} * matrix.k_tiles;
   for (i64 tile = block_index(); tile < arguments.matrices * matrix_tiles; tile += block_count()) {
-    const i64 rows_before = tile / matrix_tiles * matrix.rows;
+    const int matrices_before = static_cast<int>(tile / matrix_tiles);
+    const i64 rows_before = i64{matrices_before} * matrix.rows;
     const int first_row = static_cast<int>(tile % matrix_tiles / matrix.k_tiles) * kTileRows;
-    const int first_byte = static_cast<int>(tile % matrix.k_tiles) * Plan::kSpan;
+    const int k_tile = static_cast<int>(tile % matrix.k_tiles);
     const auto packed = [&](int pair) { return tile * kTileRows * Plan::kSpan + first_offset + pair * pair_stride; };
-    // Calls visit(offset in the matrices, shift in the word) for each of the word's bytes that is not padding.
-    const auto for_each_unpacked = [&](int pair, auto visit) {
+    // Calls visit(the unpacked byte, shift in the word) for each of the word's bytes that is not padding.
+    const auto for_each_unpacked = [&](auto* blocks, auto* scales, int pair, auto visit) {
       QJ_UNROLL
       for (int i = 0; i < 4; ++i) {
         const int row = first_row + 2 * pair + (4 * word + i) / Plan::kSpan;
-        const int byte = first_byte + (4 * word + i) % Plan::kSpan;
-        if (row < matrix.rows && byte < matrix.row_bytes) visit((rows_before + row) * matrix.row_bytes + byte, 8 * i);
+        const int at = (4 * word + i) % Plan::kSpan;
+        if (Plan::kScales == 0 || at < kInLine) {
+          const int byte = k_tile * kInLine + at;
+          if (row < matrix.rows && byte < matrix.row_bytes)
+            visit(blocks[(rows_before + row) * matrix.row_bytes + byte], 8 * i);
+        } else if (const int column = k_tile * Plan::kScales + at - kInLine;
+                   row < matrix.rows && column < matrix.scales.order.columns) {
+          visit(scales[place_of_scale(matrix.scales, matrices_before, row, column)], 8 * i);
+        }
       }
     };
 
@@ -49,7 +58,8 @@ QJ_DEVICE void convert(const ConvertArguments& arguments) {
     for (int pair = 0; pair < kPairs; ++pair) {
       u32 value = 0;
       if constexpr (Plan::kPack)
-        for_each_unpacked(pair, [&](i64 offset, int shift) { value |= u32{matrix.bytes[offset]} << shift; });
+        for_each_unpacked(matrix.bytes, matrix.scales.bytes, pair,
+                          [&](u8 byte, int shift) { value |= u32{byte} << shift; });
       else
         value = *reinterpret_cast<const u32*>(matrix.bytes + packed(pair));
       if (active) words[pair][word] = value;
@@ -64,7 +74,8 @@ QJ_DEVICE void convert(const ConvertArguments& arguments) {
       if constexpr (Plan::kPack)
         *reinterpret_cast<u32*>(arguments.to + packed(pair)) = value;
       else
-        for_each_unpacked(pair, [&](i64 offset, int shift) { arguments.to[offset] = static_cast<u8>(value >> shift); });
+        for_each_unpacked(arguments.to, arguments.to_scales, pair,
+                          [&](u8& byte, int shift) { byte = static_cast<u8>(value >> shift); });
     }
     sync_block();
   }

@@ -63,7 +63,7 @@ template <class Weights, class Plan>
 QJ_DEVICE void prefetch_panel(const WeightMatrix& weights, int first_row_tile) {
   constexpr i64 kBytes = 24 << 10 >> Plan::kGated;
   const i64 first = first_row_tile * Weights::Tile::row_tile_bytes(weights);
-  const i64 left = (i64{weights.rows} * weights.row_bytes - first) & -16;
+  const i64 left = (Weights::Tile::matrix_bytes(weights) - first) & -16;
   if constexpr (kGpu.bulk_copies)
     for (int half = 0; half <= Plan::kGated && left > 0; ++half)
       prefetch_bulk(locate<Plan>(weights, 0, half, 0).bytes_in(weights) + first,

@@ -169,8 +169,8 @@ QJ_DEVICE Half2 multiply(Half2 a, Half2 b) {
   return result;
 }
 
-/// Of each half, as bf16; the bits of f16 order in the same way. The result's signs are arbitrary, and a NaN may be
-/// passed over.
+/// Of each half, as bf16; the bits of f16 order in the same way. The result's signs are arbitrary, unless both are
+/// positive, and a NaN may be passed over.
 QJ_DEVICE u32 max_magnitudes(u32 a, u32 b) {
   u32 result;
 #if __CUDA_ARCH__ >= 860
@@ -234,11 +234,14 @@ QJ_DEVICE u32 to_fp8_pair(Float2 pair) {
 }
 
 /// Of the low half.
-QJ_DEVICE Float2 from_fp8_pair(u32 pair) {
-#if __CUDA_ARCH__ >= 890
+QJ_DEVICE Half2 fp8_to_half2(u32 pair) {
   Half2 halves;
   asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(static_cast<u16>(pair)));
-  return from_half2(halves);
+  return halves;
+}
+QJ_DEVICE Float2 from_fp8_pair(u32 pair) {
+#if __CUDA_ARCH__ >= 890
+  return from_half2(fp8_to_half2(pair));
 #else
   return {float_of(fp8_in_float(pair)) * kFp8Unit, float_of(fp8_in_float(pair >> 8)) * kFp8Unit};
 #endif
@@ -393,6 +396,11 @@ QJ_DEVICE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tenso
 /// assembles an instruction that an H100 rejects.
 QJ_DEVICE void copy_16(void* to, const void* from, int bytes) {
   asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from), "r"(bytes)
+               : "memory");
+}
+/// Likewise 4 bytes, aligned to 4: those of `from` if they are wanted, and else zeros. It counts as a copy_16 below.
+QJ_DEVICE void copy_4(void* to, const void* from, bool wanted) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(shared_address(to)), "l"(from), "r"(wanted ? 4 : 0)
                : "memory");
 }
 /// Counts as one of the barrier's arrivals once this thread's copy_16 calls so far are done.

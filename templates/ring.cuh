@@ -3,7 +3,7 @@
 // the gap between the two.
 #pragma once
 
-#include "tiles.cuh"
+#include "scales_apart.cuh"
 
 namespace qj::gpu {
 
@@ -36,7 +36,7 @@ struct Pace {
 /// A tile, or the one that goes with it: its match in up, or else the next below it if there is one.
 template <bool kGated>
 QJ_DEVICE TileIndex tile_below(const WeightMatrix& matrix, TileIndex index, int below) {
-  if (below > 0 && kGated) index.offset += matrix.up_offset;
+  if (below > 0 && kGated) index.offset += matrix.up_offset, index.up = true;
   if (below > 0 && !kGated) index.row_tile = lesser(index.row_tile + 1, matrix.row_tiles - 1);
   return index;
 }

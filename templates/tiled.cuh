@@ -18,7 +18,7 @@ struct TileRun {
   int k_end;
 
   [[nodiscard]] QJ_DEVICE bool done() const { return at.k_tile == k_end; }
-  QJ_DEVICE TileIndex next() { return {at.row_tile, at.k_tile++, at.offset}; }
+  QJ_DEVICE TileIndex next() { return at.with_k(at.k_tile++); }
 };
 
 /// Plan: kWarps, kHeight (a warp's tiles of rows), kDepth (of weights), kSharedBytes, and what OperandRing and Epilogue

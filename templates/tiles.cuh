@@ -14,7 +14,11 @@ struct TileIndex {
   int row_tile;
   int k_tile;
   i64 offset = 0;  // from the first matrix's bytes to those of the tile's own
+  // Which matrix that is, for scales that are kept apart.
+  int expert = 0;
+  bool up = false;
 
+  [[nodiscard]] QJ_DEVICE TileIndex with_k(int other) const { return {row_tile, other, offset, expert, up}; }
   [[nodiscard]] QJ_DEVICE const u8* bytes_in(const WeightMatrix& matrix) const {
     return reinterpret_cast<const u8*>(reinterpret_cast<u64>(matrix.bytes) + offset);
   }
@@ -56,6 +60,7 @@ class PackedTile {
   static constexpr int kArrivals = kGpu.bulk_copies ? 1 : kWarpSize;
 
   QJ_DEVICE static i64 row_tile_bytes(const WeightMatrix& matrix) { return i64{matrix.k_tiles} * kBytes; }
+  QJ_DEVICE static i64 matrix_bytes(const WeightMatrix& matrix) { return matrix.row_tiles * row_tile_bytes(matrix); }
 
   QJ_DEVICE static void fetch(u8* to, const WeightMatrix& matrix, TileIndex index, int lane, Barrier& full) {
     if constexpr (!kGpu.bulk_copies) {
@@ -116,6 +121,7 @@ class UnpackedTile {
   static constexpr int kArrivals = kWarpSize;
 
   QJ_DEVICE static i64 row_tile_bytes(const WeightMatrix& matrix) { return i64{matrix.row_bytes} * kTileRows; }
+  QJ_DEVICE static i64 matrix_bytes(const WeightMatrix& matrix) { return i64{matrix.row_bytes} * matrix.rows; }
 
   /// Whatever lies past the end of a row or of the matrix arrives as zeros, and is not read.
   QJ_DEVICE static void fetch(u8* to, const WeightMatrix& matrix, TileIndex index, int lane, Barrier& full) {
@@ -195,6 +201,9 @@ class UnpackedTile {
   }
   [[nodiscard]] QJ_DEVICE int thread_in_quad() const { return t_; }
 
+ protected:
+  QJ_DEVICE static int line(int row) { return (row % 2 * 8 + row / 2) * kPitch; }
+
  private:
   QJ_DEVICE static void fetch_pieces(u8* to, const WeightMatrix& matrix, const u8* rows, int height, int k_tile,
                                      int lane) {
@@ -235,7 +244,6 @@ class UnpackedTile {
   QJ_DEVICE static int start(const WeightMatrix& matrix, int row, int k_tile) {
     return row * matrix.row_bytes + k_tile * kSpan;
   }
-  QJ_DEVICE static int line(int row) { return (row % 2 * 8 + row / 2) * kPitch; }
 
   const u8* rows_[2];
   int t_;

@@ -13,8 +13,9 @@ namespace qj::gpu {
 template <class Plan>
 QJ_DEVICE TileIndex locate(const WeightMatrix& matrix, int expert, int row_tile, int k_tile) {
   i64 offset = Plan::kExperts ? expert * matrix.expert_bytes : 0;
-  if (Plan::kGated && row_tile % 2 == 1) offset += matrix.up_offset;
-  return {lesser(row_tile >> Plan::kGated, matrix.row_tiles - 1), k_tile, offset};
+  const bool up = Plan::kGated && row_tile % 2 == 1;
+  if (up) offset += matrix.up_offset;
+  return {lesser(row_tile >> Plan::kGated, matrix.row_tiles - 1), k_tile, offset, Plan::kExperts ? expert : 0, up};
 }
 
 /// The multiplier and bias of two neighbouring rows of gate or of up, or of a plain matmul. A negative expert has none.

@@ -52,7 +52,7 @@ struct Wgmma {
     }
     [[nodiscard]] QJ_DEVICE bool done() const { return rest_.empty(); }
     QJ_DEVICE TileIndex next() {
-      const TileIndex index{tile_.row_tile, rest_.k++, tile_.offset};
+      const TileIndex index = tile_.with_k(rest_.k++);
       if (rest_.empty()) enter(Way(arguments_).after(rest_));
       return index;
     }

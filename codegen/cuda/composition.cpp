@@ -13,7 +13,7 @@ void require_aligned_experts(const Problem& problem) {
   constexpr int kCopyBytes = 16;
   if (problem.experts == 0 || problem.packed) return;
   for (const Format* format : {problem.format, problem.mixed() ? problem.up_format : problem.format})
-    if (const std::int64_t bytes = problem.matrix_rows() * format->bytes(problem.k); bytes % kCopyBytes != 0)
+    if (const std::int64_t bytes = problem.matrix_rows() * format->bytes_in_line(problem.k); bytes % kCopyBytes != 0)
       throw std::invalid_argument(
           fmt::format("an unpacked {} expert of {} has {} bytes, and a GPU needs a multiple of {}: pack the weights",
                       format->name, describe(problem), bytes, kCopyBytes));

@@ -10,6 +10,7 @@
 #include "codegen/cuda/decoder/decoder.hpp"
 #include "codegen/cuda/source.hpp"
 #include "codegen/cuda/staging.hpp"
+#include "codegen/cuda/workload.hpp"
 #include "templates/types.cuh"
 
 namespace qj::cuda {
@@ -86,7 +87,7 @@ Program finish_program(FloatType from, FloatType to) {
 }  // namespace
 
 CublasPlan::CublasPlan(const Problem& problem, Target target)
-    : problem_(problem),
+    : problem_(as_stored(problem, target.architecture)),
       card_(&target.card),
       operands_(operands_for(*problem.format, target)),
       line_bytes_(round_up(problem.k * bytes_of(operands_), kLineAlignment)),
@@ -153,7 +154,7 @@ double CublasPlan::cost(std::int64_t tokens, std::size_t bytes) const {
   const double products = m * n * k + down * across * processors / 2 * kTile * kTile * k;
   const double expansions = across > 1 ? down : 1;
   const double moved = m * (k * bytes_of(problem_.input) + line) +
-                       expansions * n * (static_cast<double>(problem_.row_bytes()) + line) +
+                       expansions * n * (static_cast<double>(problem_.format->bytes(problem_.k)) + line) +
                        m * n * static_cast<double>(kSumBytes + bytes_of(problem_.output));
   const double launches = down + (expansions + 2 * down) * across;
   return (products / rate + moved / card_->memory_bytes_per_clock) / processors + launches * kLaunchClocks;

@@ -39,7 +39,17 @@ Stream in_bytes(const Tile& tile, BitsOf bits_of) {
   return in_halves({interleave(first.low, second.low, 8), interleave(first.high, second.high, 8)});
 }
 
+/// A conversion takes two adjacent bytes, from either half of a word.
+Stream fp8_bits(const Tile& tile, const std::string& field) {
+  Stream all;
+  for (int step = 0; step < tile.pairs() / 2; ++step)
+    for (const int parity : {0, 1})
+      for (const auto& [place, bit] : tile.step_bytes(field, step, parity)) all.push_back(bit);
+  return all;
+}
+
 Stream number_bits(const Tile& tile, const std::string& field) {
+  if (has_fp8_codes(tile.format())) return fp8_bits(tile, field);
   const auto bits_of = [&](int pair, int parity) {
     const Halves two = tile.along_k(field, pair, parity);
     return two.width() <= 16 ? two : split_word(two.low).then(split_word(two.high));

@@ -23,8 +23,8 @@ int cheapest(const Items& items, Cost cost) {
 }  // namespace
 
 Planner::Planner(const Problem& problem, Target target, const Preferences& preferences, std::string_view wanted)
-    : workload_(
-          new Workload{problem, target.architecture, target.card, preferences, Tile(*problem.format, problem.k)}) {
+    : workload_(new Workload{as_stored(problem, target.architecture), target.architecture, target.card, preferences,
+                             Tile(*problem.format, problem.k)}) {
   for (const Family* family : {&kDecodeFamily, &kTiledFamily, &kWgmmaFamily})
     if (family->supports(*workload_))
       std::ranges::move(family->candidates(*workload_), std::back_inserter(candidates_));

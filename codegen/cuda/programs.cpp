@@ -70,17 +70,30 @@ Program convert_program(const Problem& problem) {
     sources[pack ? packed : unpacked] = pack ? unpacked : packed;
   });
 
-  return assemble({.name = fmt::format("{}_{}", name_of(problem.operation), problem.format->name),
-                   .header = "convert.cuh",
-                   .definitions = table("u16", "kOffsets", offsets) + table("u16", "kStrides", strides) +
-                                  table("u16", "kSources", sources),
-                   .plan = constants({{"kPack", pack ? 1 : 0}, {"kSpan", tile.span()}}) +
-                           "  QJ_DEVICE static Permutation permutation() { return {kOffsets, kStrides, kSources}; }\n",
-                   .function = "convert<Plan>",
+  return assemble(
+      {.name = fmt::format("{}_{}", name_of(problem.operation), problem.format->name),
+       .header = "convert.cuh",
+       .definitions =
+           table("u16", "kOffsets", offsets) + table("u16", "kStrides", strides) + table("u16", "kSources", sources),
+       .plan = constants({{"kPack", pack ? 1 : 0}, {"kSpan", tile.span()}, {"kScales", tile.scales_apart()}}) +
+               "  QJ_DEVICE static Permutation permutation() { return {kOffsets, kStrides, kSources}; }\n",
+       .function = "convert<Plan>",
+       .arguments = "ConvertArguments",
+       .threads = round_up(static_cast<int>(word_at.size()), gpu::kWarpSize),
+       .registers = 128,
+       .shared_bytes = gpu::kTileRows * tile.span()});
+}
+
+Program join_program(const Problem& problem) {
+  return assemble({.name = fmt::format("{}_{}_joined", name_of(problem.operation), problem.format->name),
+                   .header = "join.cuh",
+                   .definitions = "",
+                   .plan = constants({{"kPack", problem.operation == Operation::pack ? 1 : 0}}),
+                   .function = "join<Plan>",
                    .arguments = "ConvertArguments",
-                   .threads = round_up(static_cast<int>(word_at.size()), gpu::kWarpSize),
-                   .registers = 128,
-                   .shared_bytes = gpu::kTileRows * tile.span()});
+                   .threads = 256,
+                   .registers = 64,
+                   .shared_bytes = 0});
 }
 
 Program quantize_program(const Problem& problem) {

@@ -12,6 +12,8 @@ Program reduce_program(const Problem& problem);
 Program route_program(const Problem& problem);
 /// Packs or unpacks, as the problem says. A block takes a tile at a time.
 Program convert_program(const Problem& problem);
+/// The same, where the packed form is the joined one.
+Program join_program(const Problem& problem);
 /// A warp takes a tile at a time.
 Program dequantize_program(const Problem& problem);
 Program quantize_program(const Problem& problem);

@@ -55,8 +55,10 @@ int Tile::value_index(const std::string& field, int pair) const {
 }
 
 int Tile::position(const std::string& field, int k, int bit) const {
-  return static_cast<int>(format_->bytes(k)) * 8 +
-         format_->field(field).positions[k % format_->block_weights / format_->run(field)][bit];
+  const int place = format_->field(field).positions[k % format_->block_weights / format_->run(field)][bit];
+  const auto in_line = [&](int weights) { return static_cast<int>(format_->bytes_in_line(weights)) * 8; };
+  if (place < in_line(format_->block_weights)) return in_line(k) + place;
+  return in_line(k_) + k / format_->block_weights * 8 + place % 8;
 }
 
 std::vector<TileBit> Tile::value(const std::string& field, int k, int parity) const {
@@ -71,6 +73,15 @@ std::vector<TileBit> Tile::value(const std::string& field, int k, int parity) co
 Halves Tile::along_k(const std::string& field, int pair, int parity) const {
   const int k = gpu::k_of_pair(pair, 0, run_);
   return {value(field, k, parity), value(field, k + 1, parity)};
+}
+
+Word Tile::step_bytes(const std::string& field, int step, int parity) const {
+  const Halves first = along_k(field, 2 * step, parity);
+  const Halves second = along_k(field, 2 * step + 1, parity);
+  Word word;
+  for (const TileBit& bit : joined({first.low, first.high, second.low, second.high}))
+    word.emplace(static_cast<int>(word.size()), bit);
+  return word;
 }
 
 Halves Tile::across_rows(const std::string& field, int pair) const {

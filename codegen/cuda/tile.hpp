@@ -40,6 +40,11 @@ struct Digits {
   bool shared;  // the quad's threads have the same bytes, and each next one takes the next digit
 };
 
+inline bool has_fp8_codes(const Format& format) {
+  const auto* const code = std::get_if<Float>(&format.code);
+  return code != nullptr && code->type == FloatType::e4m3;
+}
+
 /// A thread holds pairs of weights of each row: pair 2s and pair 2s + 1 feed MMA step s.
 class Tile {
  public:
@@ -51,6 +56,8 @@ class Tile {
   [[nodiscard]] int pairs() const { return k_ / 8; }
   /// The bytes of one row.
   [[nodiscard]] int span() const { return static_cast<int>(format_->bytes(k_)); }
+  /// How many of those are scales that the format keeps apart. They are counted after all the others.
+  [[nodiscard]] int scales_apart() const { return span() - static_cast<int>(format_->bytes_in_line(k_)); }
   /// How many consecutive k a thread owns.
   [[nodiscard]] int run() const { return run_; }
 
@@ -61,6 +68,8 @@ class Tile {
 
   /// Of a field with one value to a weight: the pair's two values, side by side.
   [[nodiscard]] Halves along_k(const std::string& field, int pair, int parity) const;
+  /// Of a field with a byte to a weight: the row's four of an MMA step, in order.
+  [[nodiscard]] Word step_bytes(const std::string& field, int step, int parity) const;
   /// Of a field that the quad shares, or that each thread has its own values of: the value that governs the pair in
   /// each row, side by side.
   [[nodiscard]] Halves across_rows(const std::string& field, int pair) const;

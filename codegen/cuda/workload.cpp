@@ -13,7 +13,8 @@ bool Workload::allows(Arithmetic with) const {
     case Arithmetic::f16: return halves;
     // They leave fewer binades for small weights, of which the wider floats may have any number.
     case Arithmetic::f16_sums:
-      if (real != nullptr && real->type != FloatType::f16) return halves && preferences.accumulate == Accumulate::f16;
+      if (real != nullptr && (bfloat || real->type == FloatType::f32))
+        return halves && preferences.accumulate == Accumulate::f16;
       return halves && preferences.accumulate != Accumulate::f32;
     case Arithmetic::bf16: return halves && bfloat && problem.input == FloatType::bf16;
     case Arithmetic::int8: return real == nullptr && preferences.int8 && card.products.int8 + card.products.dp4a > 0;
@@ -40,6 +41,18 @@ std::string why_not_fused(const Problem& problem) {
 std::int64_t matrix_bytes(const Problem& problem, std::int64_t n) {
   if (!problem.packed) return n * problem.row_bytes();
   return round_up(n, gpu::kTileRows) * problem.format->bytes(round_up(problem.k, Tile(*problem.format, problem.k).k()));
+}
+
+std::int64_t expert_bytes(const Problem& problem) {
+  return problem.joined ? problem.joined_bytes() : matrix_bytes(problem, problem.matrix_rows());
+}
+
+Problem as_stored(Problem problem, const Architecture& architecture) {
+  if (problem.packed && packs_joined(*problem.format, architecture)) {
+    problem.packed = false;
+    problem.joined = problem.tiled_weight_scales = true;
+  }
+  return problem;
 }
 
 std::string variant_constants(const Problem& problem) {

@@ -34,7 +34,7 @@ struct Workload {
     return with == Arithmetic::int8 && card.products.int8 == 0 ? 48 << 10 : architecture.shared_bytes;
   }
   [[nodiscard]] DecoderLimits decoder_limits(Arithmetic with) const {
-    return {.codebook_bytes = shared_bytes(with) / 3};
+    return {.codebook_bytes = shared_bytes(with) / 3, .fp8_conversions = architecture.has().fp8_conversions};
   }
   /// The clocks in which memory delivers `bytes` to all the multiprocessors.
   [[nodiscard]] double memory_clocks(double bytes, int processors) const {
@@ -43,15 +43,24 @@ struct Workload {
   /// Of one expert's.
   [[nodiscard]] double weight_clocks(int processors) const {
     constexpr double kUnpackedCost = 1.3;  // short pieces of many rows waste part of every burst
-    return memory_clocks(static_cast<double>(halves() * problem.n * problem.row_bytes()), processors) *
+    return memory_clocks(static_cast<double>(halves() * problem.n * problem.format->bytes(problem.k)), processors) *
            (problem.packed ? 1 : kUnpackedCost);
   }
 };
 
 /// Empty if the families take this gated problem.
 std::string why_not_fused(const Problem& problem);
-/// What one matrix of n rows takes, as the problem has it.
+/// What one matrix of n rows takes, as the problem has it, less any scales that are not among its rows.
 std::int64_t matrix_bytes(const Problem& problem, std::int64_t n);
+/// From one expert's weights to the next's.
+std::int64_t expert_bytes(const Problem& problem);
+
+/// Whether the format's packed form is the joined one there: tcgen05 takes codes and tiled scales as they are.
+inline bool packs_joined(const Format& format, const Architecture& architecture) {
+  return format.scales_apart && architecture.tcgen05;
+}
+/// The problem that kernels are written for. Packed weights of such a format are read as unpacked ones.
+Problem as_stored(Problem problem, const Architecture& architecture);
 
 /// The members of `Plan`, and the end of a kernel's name, that say whether it is gated and has experts.
 std::string variant_constants(const Problem& problem);

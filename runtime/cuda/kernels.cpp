@@ -9,6 +9,7 @@
 #include "codegen/cuda/composition.hpp"
 #include "codegen/cuda/programs.hpp"
 #include "runtime/cuda/prefill.hpp"
+#include "runtime/cuda/weights.hpp"
 #include "runtime/error.hpp"
 #include "runtime/library.hpp"
 #include "templates/arguments.cuh"
@@ -31,6 +32,7 @@ class GpuKernel final : public Kernel {
   GpuKernel(const Gpu& gpu, Blueprint blueprint, std::span<const Function> functions, const Cublas* cublas)
       : gpu_(gpu),
         problem_(blueprint.problem),
+        stored_(as_stored(problem_, gpu.target().architecture)),
         matrix_(problem_.format != nullptr ? weight_matrix(problem_) : gpu::WeightMatrix{}),
         function_(functions.front()),
         routing_(std::move(blueprint.routing)) {
@@ -45,7 +47,7 @@ class GpuKernel final : public Kernel {
     if (problem_.format == nullptr) return 0;
     Problem packed = problem_;
     packed.packed = true;
-    return problem_.matrices() * matrix_bytes(packed, problem_.matrix_rows());
+    return problem_.matrices() * expert_bytes(as_stored(packed, gpu_.target().architecture));
   }
   [[nodiscard]] std::size_t workspace_bytes(std::int64_t max_tokens) const override {
     if (!routing_) return 0;
@@ -74,7 +76,8 @@ class GpuKernel final : public Kernel {
 
   void matmul(const qj_matmul_args& args, qj_stream stream) const override {
     if (prefill_ && routing_->choose(args).cublas)
-      prefill_->run(weights(args.weights), args, routing_->panels(args), static_cast<CUstream>(stream));
+      prefill_->run(weights(stored_, args.weights, args.weight_scales), args, routing_->panels(args),
+                    static_cast<CUstream>(stream));
     else
       product_->run(args, static_cast<CUstream>(stream));
   }
@@ -83,14 +86,16 @@ class GpuKernel final : public Kernel {
     throw std::invalid_argument("only a CPU matmul runs in slices");
   }
 
-  void convert(const void* from, void* to, void* /*scales*/, qj_stream stream) const override {
-    const gpu::ConvertArguments arguments{
-        .from = weights(from), .to = static_cast<gpu::u8*>(to), .matrices = problem_.matrices()};
+  void convert(const void* from, void* to, void* scales, qj_stream stream) const override {
+    const gpu::ConvertArguments arguments{.from = weights(problem_, from, scales),
+                                          .to = static_cast<gpu::u8*>(to),
+                                          .matrices = problem_.matrices(),
+                                          .to_scales = static_cast<gpu::u8*>(scales)};
     run(tiles(), &arguments, stream);
   }
 
   void dequantize(const qj_dequantize_args& args, qj_stream stream) const override {
-    const gpu::DequantizeArguments arguments{.weights = weights(args.weights),
+    const gpu::DequantizeArguments arguments{.weights = weights(stored_, args.weights, args.weight_scales),
                                              .k = static_cast<int>(problem_.k),
                                              .chosen_rows = args.rows,
                                              .chosen_count = static_cast<int>(args.row_count),
@@ -116,9 +121,10 @@ class GpuKernel final : public Kernel {
   }
 
  private:
-  [[nodiscard]] gpu::WeightMatrix weights(const void* bytes) const {
+  [[nodiscard]] gpu::WeightMatrix weights(const Problem& problem, const void* bytes, const void* scales) const {
     gpu::WeightMatrix matrix = matrix_;
     matrix.bytes = static_cast<const gpu::u8*>(bytes);
+    matrix.scales = scales_of(problem, bytes, scales);
     return matrix;
   }
 
@@ -133,6 +139,7 @@ class GpuKernel final : public Kernel {
 
   const Gpu& gpu_;
   Problem problem_;
+  Problem stored_;
   gpu::WeightMatrix matrix_;
   Function function_;
   // Of a matmul. It has at least one of the two routes.
@@ -145,9 +152,11 @@ class GpuKernel final : public Kernel {
 
 Blueprint::Blueprint(const Request& request, Target target) : problem(request.problem) {
   if (problem.operation != Operation::matmul) {
-    programs = {problem.operation == Operation::quantize     ? quantize_program(problem)
-                : problem.operation == Operation::dequantize ? dequantize_program(problem)
-                                                             : convert_program(problem)};
+    programs = {problem.operation == Operation::quantize ? quantize_program(problem)
+                : problem.operation == Operation::dequantize
+                    ? dequantize_program(as_stored(problem, target.architecture))
+                : packs_joined(*problem.format, target.architecture) ? join_program(problem)
+                                                                     : convert_program(problem)};
     return;
   }
   if (!Routing::names_cublas(request))

@@ -5,6 +5,7 @@
 #include <limits>
 
 #include "codegen/cuda/programs.hpp"
+#include "runtime/cuda/weights.hpp"
 #include "runtime/gate_formula.hpp"
 
 namespace qj::cuda {
@@ -40,7 +41,7 @@ Matmul::Matmul(const Gpu& gpu, std::unique_ptr<const Planner> planner, std::span
       planner_(std::move(planner)),
       problem_(planner_->workload().problem),
       processors_(gpu.processors()),
-      expert_bytes_(matrix_bytes(problem_, problem_.matrix_rows())),
+      expert_bytes_(expert_bytes(problem_)),
       // An expert's tiles of tokens are few, and lie side by side.
       flat_(problem_.experts > 0 || matrix_bytes(problem_, problem_.n) * planner_->workload().halves() <=
                                         static_cast<std::int64_t>(gpu.info().cache_bytes / 2)),
@@ -98,6 +99,7 @@ gpu::MatmulArguments Matmul::arguments_of(const gpu::WeightMatrix& weights, cons
   gpu::MatmulArguments arguments{};
   arguments.weights = weights;
   arguments.weights.expert_bytes = expert_bytes_;
+  arguments.weights.scales = scales_of(problem_, args);
   arguments.constant_weights = (args.flags & QJ_CONSTANT_WEIGHTS) != 0;
   arguments.x = {.values = args.x,
                  .stride = args.x_stride,
@@ -111,13 +113,12 @@ gpu::MatmulArguments Matmul::arguments_of(const gpu::WeightMatrix& weights, cons
                  .scales = {static_cast<gpu::u8*>(args.y_scales), problem_.output_scales()}};
   arguments.gating = {args.up_bias, args.up_multiplier, weights.rows, gate_formula(problem_, args)};
   if (problem_.fused_weight) {
-    arguments.weights.up_offset = expert_bytes_ / 2;
+    arguments.weights.up_offset = problem_.packed ? expert_bytes_ / 2 : problem_.n * weights.row_bytes;
     arguments.gating.up_bias = args.bias != nullptr ? args.bias + problem_.n : nullptr;
     arguments.gating.up_multiplier = args.multiplier;
     arguments.gating.bias_stride *= 2;
   } else if (problem_.gated()) {
-    arguments.weights.up_offset = static_cast<gpu::i64>(reinterpret_cast<std::uintptr_t>(args.up_weights) -
-                                                        reinterpret_cast<std::uintptr_t>(weights.bytes));
+    arguments.weights.up_offset = bytes_between(weights.bytes, args.up_weights);
   }
   arguments.routes = {args.ids, problem_.experts, gpu::Divisor(slots_per_input), nullptr, nullptr};
   return arguments;

@@ -98,6 +98,7 @@ class Composite final : public Product {
     own.workspace_bytes = args.workspace_bytes - sum_bytes(args.tokens);
     if (part == 1) {
       own.weights = args.up_weights;
+      own.weight_scales = args.up_scales;
       own.bias = args.up_bias;
       own.multiplier = args.up_multiplier;
     }

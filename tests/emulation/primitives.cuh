@@ -114,6 +114,10 @@ inline u32 to_fp8_pair(Float2 pair) { return round_to_fp8(bits_of(pair.x)) | rou
 inline Float2 from_fp8_pair(u32 pair) {
   return {float_of(fp8_in_float(pair)) * kFp8Unit, float_of(fp8_in_float(pair >> 8)) * kFp8Unit};
 }
+inline Half2 fp8_to_half2(u32 pair) {
+  QJ_NEEDS(89, "cvt.f16x2.e4m3x2");
+  return to_half2(from_fp8_pair(pair));
+}
 
 // ---- Global memory
 
@@ -183,6 +187,10 @@ inline void prefetch_map(const TensorMap&) { QJ_NEEDS(90, "prefetch.tensormap");
 inline void copy_16(void* to, const void* from, int bytes) {
   QJ_NEEDS(80, "cp.async");
   emulation::copy_16(to, from, bytes);
+}
+inline void copy_4(void* to, const void* from, bool wanted) {
+  QJ_NEEDS(80, "cp.async");
+  emulation::copy_4(to, from, wanted);
 }
 inline void barrier_arrive_after_copies(Barrier& barrier) {
   QJ_NEEDS(80, "cp.async.mbarrier.arrive");

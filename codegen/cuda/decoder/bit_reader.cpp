@@ -12,21 +12,29 @@
 
 namespace qj::cuda {
 
-BitReader::BitReader(ClassWriter& out, const Tile& tile, std::optional<int> alignment)
-    : out_(out), format_(tile.format()), span_(tile.span()), alignment_(alignment.value_or(0)) {
-  if (!alignment) packing_.emplace(tile);
+BitReader::BitReader(ClassWriter& out, const Tile& tile, const Problem& problem)
+    : out_(out),
+      format_(tile.format()),
+      span_(tile.span() - (problem.packed ? 0 : tile.scales_apart())),
+      alignment_(static_cast<int>(std::gcd(problem.row_bytes(), std::gcd(span_, 16)))),
+      scales_in_words_(problem.weight_scales().columns % 4 == 0) {
+  if (problem.packed) packing_.emplace(tile);
 }
 
 std::string BitReader::tile_type() const {
-  return packed() ? fmt::format("PackedTile<{}>", gpu::kTileRows * span_)
-                  : fmt::format("UnpackedTile<{}, {}>", span_, alignment_);
+  if (packed()) return fmt::format("PackedTile<{}>", gpu::kTileRows * span_);
+  if (format_.scales_apart) return fmt::format("ScalesApartTile<{}, {}>", span_, scales_in_words_);
+  return fmt::format("UnpackedTile<{}, {}>", span_, alignment_);
 }
 
 int BitReader::tile_bytes() const {
   return gpu::kTileRows * (packed() ? span_ : gpu::unpacked_pitch(span_, alignment_));
 }
 
-int BitReader::fetch_instructions() const { return packed() ? 0 : 40 + 2 * gpu::unpacked_pieces(span_, alignment_); }
+int BitReader::fetch_instructions() const {
+  if (packed()) return 0;
+  return 40 + 2 * gpu::unpacked_pieces(span_, alignment_) + (format_.scales_apart ? 20 : 0);
+}
 
 std::string BitReader::load(const WordGroup& group) {
   if (group.bytes == 2) return out_.keep("u32", "own", fmt::format("tile_.own_half({})", group.offset));

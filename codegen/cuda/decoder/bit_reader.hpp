@@ -8,13 +8,13 @@
 #include "codegen/cuda/decoder/class_writer.hpp"
 #include "codegen/cuda/packing.hpp"
 #include "codegen/cuda/tile.hpp"
+#include "codegen/problem.hpp"
 
 namespace qj::cuda {
 
 class BitReader {
  public:
-  /// `alignment` is that of each row's part of an unpacked tile; without one, the tile is packed.
-  BitReader(ClassWriter& out, const Tile& tile, std::optional<int> alignment);
+  BitReader(ClassWriter& out, const Tile& tile, const Problem& problem);
 
   /// The device type that fetches such tiles.
   [[nodiscard]] std::string tile_type() const;
@@ -46,8 +46,10 @@ class BitReader {
 
   ClassWriter& out_;
   const Format& format_;
+  // Of each row's part of a tile. Unpacked, these leave out scales that are kept apart.
   int span_;
   int alignment_;
+  bool scales_in_words_;  // such scales come in aligned fours
   std::optional<Packing> packing_;
 };
 

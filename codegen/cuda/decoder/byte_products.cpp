@@ -29,7 +29,7 @@ std::string integer_from(const Format& format, const Int& number, const std::str
 
 std::string ProductLowering::at(const Product& product, int step, std::array<double, 2> units) {
   ClassWriter& out = writer_.out;
-  std::string real = writer_.real(product.real, 2 * step);
+  std::string real = writer_.real(product, 2 * step);
   if (product.negated) real = out.keep("Float2", "negated", real + " * -1", 0);
   for (double& unit : units) unit = std::ldexp(unit, remaining_exponent(product));
   if (product.integer)

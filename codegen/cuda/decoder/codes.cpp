@@ -92,7 +92,10 @@ void CodeLowering::choose_form(const Trits& /*code*/) {
   units_.fill(kSubnormalUnit + 8);
 }
 
-void CodeLowering::choose_form(const Float& /*code*/) { units_.fill(0); }
+/// Without a conversion, E4M3's bits are moved into an f16, whose exponent has a bias 8 greater.
+void CodeLowering::choose_form(const Float& code) {
+  units_.fill(code.type == FloatType::e4m3 && !options_.fp8_conversions ? -8 : 0);
+}
 
 /// Whether a table is looked up two codes at a time, in shared memory.
 bool CodeLowering::paired_table() const { return reader_.packed() && options_.codebook_bytes >= kPairedTableBytes; }
@@ -117,9 +120,7 @@ Codebook CodeLowering::codebook() const {
 }
 
 std::string CodeLowering::pair(int pair, int parity) {
-  return std::visit(ByKind{[](const Float&) -> std::string { throw std::logic_error("a float is no quantized code"); },
-                           [&](const auto& code) { return lower(code, pair, parity); }},
-                    tile_.format().code);
+  return std::visit([&](const auto& code) { return lower(code, pair, parity); }, tile_.format().code);
 }
 
 std::string CodeLowering::lower(const Int& code, int pair, int parity) {
@@ -141,6 +142,19 @@ std::string CodeLowering::lower(const Int& code, int pair, int parity) {
   }
   if (sign == 0) return out_.let("Half2", "code", fmt::format("{} & {:#010x}", word, mask));
   return out_.let("Half2", "code", fmt::format("mask_and_flip({}, {:#010x}, {:#010x})", word, mask, sign));
+}
+
+std::string CodeLowering::fp8_pair(int pair, int parity) {
+  const std::string word = reader_.gather(tile_.step_bytes(code_field(tile_.format()), pair / 2, parity));
+  return pair % 2 == 0 ? word : word + " >> 16";
+}
+
+std::string CodeLowering::lower(const Float& code, int pair, int parity) {
+  if (options_.fp8_conversions)
+    return out_.let("Half2", "code", fmt::format("fp8_to_half2({})", fp8_pair(pair, parity)));
+  const std::string word = reader_.gather(tile_.step_bytes(code.field, pair / 2, parity));
+  const std::string magnitudes = out_.let("u32", "magnitudes", fmt::format("fp8_magnitudes({})", word), 3);
+  return out_.let("Half2", "code", fmt::format("fp8_as_half2<{}>({}, {})", pair % 2, word, magnitudes), 3);
 }
 
 std::string CodeLowering::look_up(const Table& code, std::string nibbles, int parity) {

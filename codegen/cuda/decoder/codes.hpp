@@ -1,4 +1,4 @@
-// Lowers each kind of quantized code to f16 pairs, without a conversion instruction.
+// Lowers each kind of quantized code to f16 pairs. Only E4M3 takes a conversion instruction, where there is one.
 //
 // An integer that is masked out in place is already an f16 subnormal, the integer times 2^-24. So a code is left as
 // it is, for the price of one mask to two weights, and its scale is raised instead.
@@ -19,6 +19,7 @@ struct CodeOptions {
   bool subnormal_bytes = false;  // except those of 8 bits
   int free_unit = 0;             // of codes that are normal numbers, which cost the same in any unit
   int codebook_bytes = 0;        // that a codebook may take to be faster
+  bool fp8_conversions = false;
 };
 
 /// The f16 pairs that `pair` yields hold (code - bias - a grid's plus) * 2^unit, exactly.
@@ -31,6 +32,8 @@ class CodeLowering {
   [[nodiscard]] Codebook codebook() const;
 
   std::string pair(int pair, int parity);
+  /// A register with a pair of E4M3 codes in its low half.
+  std::string fp8_pair(int pair, int parity);
   /// The bytes of the subnormals that one row's four indices pick.
   std::string look_up(const Table& code, std::string nibbles, int parity);
   /// A register with a pair's digits at `place` in bytes 1 and 3.
@@ -46,6 +49,7 @@ class CodeLowering {
   std::string lower(const Table& code, int pair, int parity);
   std::string lower(const Grid& code, int pair, int parity);
   std::string lower(const Trits& code, int pair, int parity);
+  std::string lower(const Float& code, int pair, int parity);
   [[nodiscard]] bool paired_table() const;
 
   ClassWriter& out_;

@@ -10,6 +10,7 @@ namespace qj::cuda {
 
 struct DecoderLimits {
   int codebook_bytes = 16 << 10;  // of shared memory; every codebook has a form that fits this default
+  bool fp8_conversions = false;   // the architecture has them
   /// For sums in f16: no scaled weight exceeds this power of two.
   std::optional<int> weight_exponent{};
   /// 8-bit codes are scaled as subnormals. That saves an instruction to each pair, and leaves small blocks less range.

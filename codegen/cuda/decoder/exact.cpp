@@ -24,11 +24,15 @@ class ExactWriter : DecoderWriter {
  private:
   /// A code is whole before it is scaled, or a zero might take the wrong sign.
   std::string weights(int pair, int parity) {
-    if (float_code != nullptr) return real(*float_code, pair, parity);
+    if (float_code != nullptr) return float_pair(pair, parity);
     const int step = pair / 2;
     const auto in_row = [&](const Product& product) {
       return fmt::format("{}.{}", products_.at(product, step), "xy"[parity]);
     };
+    if (has_fp8_codes(format)) {
+      out.count(12);  // the families that use this have no conversion
+      return fmt::format("from_fp8_pair({}) * {}", codes.fp8_pair(pair, parity), in_row(format.scale.value()));
+    }
     const Bytes bytes = bytes_.step(step, parity, step);
     const int first = bytes_.interleaved() ? pair % 2 : pair % 2 * 2;
     std::string text =

@@ -73,7 +73,7 @@ class Weigher {
     const bool subnormal = product.integer && is_plain(*product.integer);
     std::map<std::string, std::string> by_real;  // parts that share a float are added up before it is applied
     for (int part = 0; part < own_parts_; ++part) {
-      std::string& sum = by_real[widen_pair(product.real.type, own_bits(product.real.field, part))];
+      std::string& sum = by_real[widen_pair(product, own_bits(product.real.field, part))];
       if (!product.integer) {
         sum = sum.empty() ? term(part) : out.let("auto", "weighed", fmt::format("{} + {}", sum, term(part)), 2);
         continue;
@@ -86,12 +86,18 @@ class Weigher {
                     : writer_.integer(*product.integer, bits);
       accumulate(sum, out.let("Float2", "factor", fmt::format("from_half2({})", integer), 2), term(part));
     }
-    std::string total;
-    for (const auto& [real, sum] : by_real)
-      accumulate(total, out.let("Float2", product.real.field, real, widening_instructions(product.real.type)), sum);
     const int unit = (subnormal ? kSubnormalUnit : 0) - remaining_exponent(product);
-    return fmt::format("{} * (Float2{{{}, {}}} * power_of_two(-TokenScale::kExponent))", total,
-                       power_of_two(exponents[0] - unit), power_of_two(exponents[1] - unit));
+    const std::string rest = fmt::format(" * (Float2{{{}, {}}} * power_of_two(-TokenScale::kExponent))",
+                                         power_of_two(exponents[0] - unit), power_of_two(exponents[1] - unit));
+    // Sums of codes that are not subnormal would overflow with the greatest scales. So those take the rest first, which
+    // leaves even the least of them exact.
+    const bool early = is_power_of_two(product);
+    std::string total;
+    for (const auto& [real, sum] : by_real) {
+      const int instructions = widening_instructions(product.real.type);
+      accumulate(total, out.let("Float2", product.real.field, early ? real + rest : real, instructions), sum);
+    }
+    return early ? total : total + rest;
   }
 
   DecoderWriter& writer_;
@@ -104,7 +110,7 @@ class Weigher {
 
 Decoder factored_decoder(const Problem& problem, int sections, DecoderLimits limits) {
   if (!can_be_factored(problem)) return scaled_decoder(problem, limits);
-  DecoderWriter writer(problem, {.codebook_bytes = limits.codebook_bytes});
+  DecoderWriter writer(problem, {.codebook_bytes = limits.codebook_bytes, .fp8_conversions = limits.fp8_conversions});
   writer.begin();
   writer.out.end_method();
   writer.write_chunks("Fragment (&out)[4]", [&](int pair, int parity) { return writer.codes.pair(pair, parity); });

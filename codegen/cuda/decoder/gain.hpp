@@ -30,13 +30,15 @@ class GainWriter {
     widened,      // floats are multiplied in f32
     in_one_half,  // by an f16, which is enough to leave none a subnormal
     in_two_halves,
-    constant  // likewise by an f16, and the peak is the greatest that the type has
+    in_exponents,  // powers of two are added
+    constant       // likewise by an f16, and the peak is the greatest that the type has
   };
 
   static Way choose_way(const DecoderWriter& writer, bool close_fit);
   std::string row_peak(int parity);
   std::string code_peak();
-  std::string factor_peak(const Float& number);
+  std::string factor_peak(const Product& product);
+  std::string exponents(const std::string& field, int pair);
   std::string peak(int limit, int minimum_excess);
 
   DecoderWriter& writer_;

@@ -16,11 +16,16 @@ constexpr int kMostCodebookBytes = 32 << 10;
 
 int log2_ceiling(int value) { return std::bit_width(static_cast<unsigned>(value - 1)); }
 
+int largest_code(const Format& format) {
+  constexpr int kLargestE4m3 = 448;
+  return has_fp8_codes(format) ? kLargestE4m3 : code_range(format).magnitude();
+}
+
 /// Where sums are in f16, weights must be small. Codes that are free to be small then leave their scales all the range.
 int free_unit(const Format& format, const DecoderLimits& limits) {
   constexpr int kLeast = -17;  // at which the numbers that codes are built from are still normal
   if (!limits.weight_exponent || !format.scale || format.minimum) return 0;
-  return std::clamp(*limits.weight_exponent - kHalfLimit - log2_ceiling(code_range(format).magnitude()), kLeast, 0);
+  return std::clamp(*limits.weight_exponent - kHalfLimit - log2_ceiling(largest_code(format)), kLeast, 0);
 }
 
 class ScaledWriter : DecoderWriter {
@@ -29,7 +34,8 @@ class ScaledWriter : DecoderWriter {
       : DecoderWriter(problem, {.full_range = true,
                                 .subnormal_bytes = limits.subnormal_bytes,
                                 .free_unit = free_unit(*problem.format, limits),
-                                .codebook_bytes = std::min(limits.codebook_bytes, kMostCodebookBytes)}),
+                                .codebook_bytes = std::min(limits.codebook_bytes, kMostCodebookBytes),
+                                .fp8_conversions = limits.fp8_conversions}),
         allowed_(limits.weight_exponent.value_or(kHalfLimit)),
         gain_(*this, limits.weight_exponent.has_value()) {
     if (format.minimum && remaining_exponent(*format.minimum) != exponent())
@@ -66,7 +72,7 @@ class ScaledWriter : DecoderWriter {
   }
   /// How much larger than the peak a weight may be.
   [[nodiscard]] int weight_bits() const {
-    return log2_ceiling(largest(scale()) * code_range(format).magnitude() +
+    return log2_ceiling(largest(scale()) * largest_code(format) +
                         (format.minimum ? largest(*format.minimum) << centre_bits() : 0));
   }
 

@@ -3,7 +3,6 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <numeric>
 #include <optional>
 #include <stdexcept>
 
@@ -15,10 +14,8 @@ namespace {
 
 constexpr int kChunkPairs = 2 * gpu::kChunkSteps;
 
-std::optional<int> unpacked_alignment(const Problem& problem, const Tile& tile) {
-  if (problem.packed) return std::nullopt;
-  return static_cast<int>(std::gcd(problem.row_bytes(), std::gcd(tile.span(), 16)));
-}
+/// E8M0's 255 is a number only in a product that halves it.
+bool is_halved(const Product& product) { return product.real.type == FloatType::e8m0 && product.exponent < 0; }
 
 /// The vocabulary can say more than the lowerings can do. They would decode these wrongly.
 const Format& lowerable_format(const Problem& problem) {
@@ -28,6 +25,11 @@ const Format& lowerable_format(const Problem& problem) {
   };
   for (const auto& product : {format.scale, format.minimum})
     require(!product || product->real.type != FloatType::f32, "a scale or a minimum must have 16 bits or 8");
+  if (const auto* const code = std::get_if<Float>(&format.code); code != nullptr && format.scale)
+    require(code->type == FloatType::e4m3 && is_power_of_two(*format.scale),
+            "a float code with a scale must be E4M3, and its scale E8M0 alone");
+  require(!format.scales_apart || (has_fp8_codes(format) && format.block_weights == gpu::kScaledCodes),
+          "only the scales of 32 E4M3 codes can be kept apart");
   if (format.minimum) {
     const auto* const code = std::get_if<Int>(&format.code);
     require(code != nullptr && is_plain(*code), "a code with a minimum must be a plain unsigned integer");
@@ -49,9 +51,13 @@ int constant_run(const Format& format) {
 }
 
 std::string widen_pair(FloatType type, const std::string& word) {
-  if (type == FloatType::e8m0) return fmt::format("half_of_e8m0({})", word);
+  if (type == FloatType::e8m0) return fmt::format("from_e8m0({})", word);
   if (type == FloatType::ue4m3) return fmt::format("from_half2(ue4m3_as_half2({}))", word);
   return fmt::format("{}({})", type == FloatType::f16 ? "from_half2" : "from_bfloat2", word);
+}
+
+std::string widen_pair(const Product& product, const std::string& word) {
+  return is_halved(product) ? fmt::format("half_of_e8m0({})", word) : widen_pair(product.real.type, word);
 }
 
 int widening_instructions(FloatType type) {
@@ -60,7 +66,7 @@ int widening_instructions(FloatType type) {
 }
 
 int remaining_exponent(const Product& product) {
-  if (product.real.type == FloatType::e8m0) return product.exponent + 1;
+  if (is_halved(product)) return product.exponent + 1;
   return product.exponent + (product.real.type == FloatType::ue4m3 ? 8 : 0);
 }
 
@@ -68,9 +74,10 @@ std::string power_of_two(int exponent) { return fmt::format("0x1p{}F", exponent)
 
 DecoderWriter::DecoderWriter(const Problem& problem, CodeOptions options, int least_run)
     : format(lowerable_format(problem)),
-      float_code(std::get_if<Float>(&format.code)),
-      tile(format, problem.k, least_run),
-      reader(out, tile, unpacked_alignment(problem, tile)),
+      float_code(format.scale ? nullptr : std::get_if<Float>(&format.code)),
+      // A word of an unpacked row is then a step's codes.
+      tile(format, problem.k, has_fp8_codes(format) && !problem.packed ? 4 : least_run),
+      reader(out, tile, problem),
       codes(out, reader, tile, options),
       name_(format.name + (problem.packed ? "_packed" : "_unpacked")) {}
 
@@ -113,9 +120,16 @@ Decoder DecoderWriter::finish(Constants extra_constants, const Codebook& codeboo
           .run = run};
 }
 
-std::string DecoderWriter::real(const Float& number, int pair, int parity) {
-  const Halves bits =
-      &number == float_code ? tile.along_k(number.field, pair, parity) : tile.across_rows(number.field, pair);
+std::string DecoderWriter::real(const Product& product, int pair) {
+  const auto& [field, type] = product.real;
+  return out.keep_as(fmt::format("{} {}", field, tile.value_index(field, pair)), "Float2", field,
+                     widening_instructions(type),
+                     [&] { return widen_pair(product, reader.gather(tile.across_rows(field, pair))); });
+}
+
+std::string DecoderWriter::float_pair(int pair, int parity) {
+  const Float& number = *float_code;
+  const Halves bits = tile.along_k(number.field, pair, parity);
   const auto key = fmt::format("{} {} {}", number.field, tile.value_index(number.field, pair), parity);
   return out.keep_as(key, "Float2", number.field, widening_instructions(number.type), [&] {
     if (number.type != FloatType::f32) return widen_pair(number.type, reader.gather(bits));

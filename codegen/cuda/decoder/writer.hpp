@@ -20,7 +20,7 @@ class DecoderWriter {
   DecoderWriter(const Problem& problem, CodeOptions options, int least_run = 2);
 
   const Format& format;
-  const Float* const float_code;  // null if the code is quantized
+  const Float* const float_code;  // null if the code is quantized, as one with a scale is
   const Tile tile;
   ClassWriter out;
   BitReader reader;
@@ -36,9 +36,11 @@ class DecoderWriter {
   [[nodiscard]] Decoder finish(Constants extra_constants, const Codebook& codebook, int run) const;
   [[nodiscard]] Decoder finish(Constants extra) const { return finish(extra, codes.codebook(), tile.run()); }
 
-  /// A float factor of both rows, or a pair of one row's float codes, as a Float2 that later methods may use too. A
-  /// factor has yet to be multiplied by 2^remaining_exponent.
-  std::string real(const Float& number, int pair, int parity = 0);
+  /// A product's float in both rows, as a Float2 that later methods may use too. It has yet to be multiplied by
+  /// 2^remaining_exponent.
+  std::string real(const Product& product, int pair);
+  /// Likewise a pair of one row's float codes.
+  std::string float_pair(int pair, int parity);
   /// A Half2, from a register that has the number's field at the bottom of each half.
   std::string integer(const Int& number, const std::string& word);
   std::string integer(const Int& number, int pair) { return integer(number, factor_bits(number.field, pair)); }
@@ -51,10 +53,15 @@ class DecoderWriter {
 
 /// Whether a field's bits are its value, so that masking alone makes it an f16 subnormal.
 inline bool is_plain(const Int& number) { return number.times == 1 && number.plus == 0 && !number.is_signed; }
+/// Whether a product is its E8M0 float, and no more.
+inline bool is_power_of_two(const Product& product) {
+  return product.real.type == FloatType::e8m0 && !product.integer && product.exponent == 0;
+}
 /// The most k over which every factor is constant.
 int constant_run(const Format& format);
 /// A Float2, from a register that has a float of 8 or 16 bits at the bottom of each half.
 std::string widen_pair(FloatType type, const std::string& word);
+std::string widen_pair(const Product& product, const std::string& word);
 /// What that takes.
 int widening_instructions(FloatType type);
 /// The power of two that a product is greater than its widened float times its integer.

@@ -17,8 +17,8 @@ constexpr int kPiece = SharedMemory::kPiece;
 
 SharedMemory& shared() { return Block::current().shared(); }
 
-void check_source(const char* what, const void* from) {
-  if (reinterpret_cast<std::uintptr_t>(from) % kPiece != 0)
+void check_source(const char* what, const void* from, int alignment = kPiece) {
+  if (reinterpret_cast<std::uintptr_t>(from) % alignment != 0)
     fail(fmt::format("{}: the source {} is misaligned", what, from));
 }
 
@@ -29,6 +29,15 @@ u8* start_counted_copy(SharedMemory& memory, SharedMemory::Range to, const Barri
 
 void copy_box_to(SharedMemory& memory, void* to, const TensorMap& map, int column, int row, Barrier& barrier) {
   published_barrier(memory, barrier, "a copy counts into").copies.push_back(start_box(memory, to, map, column, row));
+}
+
+/// Of `size` bytes, the first `taken` of which are read.
+void start_small_copy(const char* what, void* to, const void* from, int size, int taken) {
+  check_source(what, from, size);
+  const SharedMemory::Range piece = shared().range(what, to, size, size);
+  Block::current().thread().small_copies.issued.push_back(piece);
+  u8* const staged = shared().start_copy(piece);
+  std::fill(std::copy_n(static_cast<const u8*>(from), taken, staged), staged + size, 0);
 }
 
 }  // namespace
@@ -103,12 +112,10 @@ void copy_box_to_pair(void* to, const TensorMap& map, int column, int row, Barri
 
 void copy_16(void* to, const void* from, int bytes) {
   if (bytes < 0 || bytes > kPiece) fail(fmt::format("copy_16 of {} bytes", bytes));
-  check_source("copy_16", from);
-  const SharedMemory::Range piece = shared().range("copy_16", to, kPiece, kPiece);
-  Block::current().thread().small_copies.issued.push_back(piece);
-  u8* const staged = shared().start_copy(piece);
-  std::fill(std::copy_n(static_cast<const u8*>(from), bytes, staged), staged + kPiece, 0);
+  start_small_copy("copy_16", to, from, kPiece, bytes);
 }
+
+void copy_4(void* to, const void* from, bool wanted) { start_small_copy("copy_4", to, from, 4, wanted ? 4 : 0); }
 
 void barrier_arrive_after_copies(Barrier& barrier) {
   SharedMemory::SmallCopies& copies = Block::current().thread().small_copies;

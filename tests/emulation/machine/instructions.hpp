@@ -64,6 +64,7 @@ void copy_bulk(void* to, const void* from, int bytes, gpu::Barrier& barrier);
 void copy_box(void* to, const gpu::TensorMap& map, int column, int row, gpu::Barrier& barrier);
 void copy_box_to_pair(void* to, const gpu::TensorMap& map, int column, int row, gpu::Barrier& barrier);
 void copy_16(void* to, const void* from, int bytes);
+void copy_4(void* to, const void* from, bool wanted);
 void barrier_arrive_after_copies(gpu::Barrier& barrier);
 void commit_copies();
 void await_copies(int pending);

@@ -17,6 +17,15 @@ constexpr auto kSpoiled = [] {
   return piece;
 }();
 
+/// Calls visit(offset, bytes, a bit for each of those words in their piece). A range is whole pieces, or one word.
+template <class Visit>
+void for_each_piece(SharedMemory::Range range, Visit visit) {
+  constexpr std::size_t kPiece = SharedMemory::kPiece;
+  if (range.bytes < kPiece) return visit(range.offset, range.bytes, 1U << range.offset % kPiece / 4);
+  for (std::size_t offset = range.offset; offset < range.offset + range.bytes; offset += kPiece)
+    visit(offset, kPiece, 0xfU);
+}
+
 void end_phase_if_complete(SharedMemory::Barrier& barrier) {
   if (barrier.missing_arrivals != 0 || barrier.missing_bytes != 0) return;
   barrier.parity ^= 1;
@@ -34,7 +43,8 @@ void SharedMemory::reset() {
 }
 
 void SharedMemory::check_idle() const {
-  if (const auto piece = std::ranges::find(in_flight_, 1); piece != in_flight_.end())
+  if (const auto piece = std::ranges::find_if(in_flight_, [](gpu::u8 words) { return words != 0; });
+      piece != in_flight_.end())
     fail(fmt::format("the block ended with a copy in flight to offset {}", (piece - in_flight_.begin()) * kPiece));
 }
 
@@ -58,21 +68,22 @@ SharedMemory::Range SharedMemory::range(const char* what, const void* first, std
 }
 
 gpu::u8* SharedMemory::start_copy(Range to) {
-  for (std::size_t offset = to.offset; offset < to.offset + to.bytes; offset += kPiece) {
-    if (in_flight(offset)) fail(fmt::format("a second copy to offset {} began before the first was awaited", offset));
-    in_flight_[offset / kPiece] = 1;
-    std::memcpy(data() + offset, kSpoiled.data(), kPiece);
-  }
+  for_each_piece(to, [&](std::size_t offset, std::size_t bytes, unsigned words) {
+    if ((in_flight_[offset / kPiece] & words) != 0)
+      fail(fmt::format("a second copy to offset {} began before the first was awaited", offset));
+    in_flight_[offset / kPiece] |= words;
+    std::memcpy(data() + offset, kSpoiled.data(), bytes);
+  });
   return &staged_[to.offset];
 }
 
 void SharedMemory::land(Range range) {
-  for (std::size_t offset = range.offset; offset < range.offset + range.bytes; offset += kPiece) {
-    if (std::memcmp(data() + offset, kSpoiled.data(), kPiece) != 0)
+  for_each_piece(range, [&](std::size_t offset, std::size_t bytes, unsigned words) {
+    if (std::memcmp(data() + offset, kSpoiled.data(), bytes) != 0)
       fail(fmt::format("a thread wrote where a copy to offset {} was in flight", range.offset));
-    std::memcpy(data() + offset, &staged_[offset], kPiece);
-    in_flight_[offset / kPiece] = 0;
-  }
+    std::memcpy(data() + offset, &staged_[offset], bytes);
+    in_flight_[offset / kPiece] &= ~words;
+  });
 }
 
 void SharedMemory::land(SmallCopies& copies, std::size_t count) {
