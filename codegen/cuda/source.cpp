@@ -36,10 +36,14 @@ std::string table(std::string_view type, std::string_view name, std::span<const 
   return text + "};\n\n";
 }
 
+std::string plan_struct(const KernelText& text) {
+  return fmt::format("struct Plan {{\n{}{}}};\n\n", text.plan,
+                     constants({{"kThreads", text.threads}, {"kSharedBytes", text.shared_bytes}}));
+}
+
 Program assemble(const KernelText& text) {
   std::string source = fmt::format("#include \"{}\"\n\nnamespace qj::gpu {{\n\n{}", text.header, text.definitions);
-  source += fmt::format("struct Plan {{\n{}{}}};\n\n", text.plan,
-                        constants({{"kThreads", text.threads}, {"kSharedBytes", text.shared_bytes}}));
+  source += plan_struct(text);
   source += fmt::format("QJ_KERNEL({}, {}, {}) {{ {}(arguments); }}\n\n}}  // namespace qj::gpu\n", text.name,
                         text.registers, text.arguments, text.function);
   return {.name = text.name, .source = std::move(source), .threads = text.threads, .shared_bytes = text.shared_bytes};

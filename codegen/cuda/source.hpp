@@ -35,6 +35,8 @@ struct KernelText {
   int shared_bytes;
 };
 
+/// `struct Plan`, whole.
+std::string plan_struct(const KernelText& text);
 Program assemble(const KernelText& text);
 
 }  // namespace qj::cuda

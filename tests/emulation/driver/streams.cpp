@@ -133,6 +133,14 @@ CUresult cuGraphInstantiateWithFlags(CUgraphExec* phGraphExec, CUgraph hGraph, u
   });
 }
 
+/// It only counts them.
+CUresult cuGraphGetNodes(CUgraph hGraph, CUgraphNode* nodes, size_t* numNodes) {
+  return call(__func__, [&] {
+    require(hGraph != nullptr && nodes == nullptr);
+    *numNodes = hGraph->launches.size();
+  });
+}
+
 CUresult cuGraphLaunch(CUgraphExec hGraphExec, CUstream hStream) {
   return call(__func__, [&] {
     for (const Launch& launch : hGraphExec->graph.launches) submit(launch, hStream);

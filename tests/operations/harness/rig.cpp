@@ -1,6 +1,5 @@
 #include "operations/harness/rig.hpp"
 
-#include <dlfcn.h>
 #include <fmt/format.h>
 #include <sys/mman.h>
 #include <unistd.h>
@@ -10,6 +9,7 @@
 #include <sstream>
 #include <stdexcept>
 
+#include "operations/harness/driver.hpp"
 #include "support/skip.hpp"
 
 namespace qj::test {
@@ -54,19 +54,6 @@ std::shared_ptr<std::byte> before_guard_page(std::size_t bytes) {
   return {start + usable - bytes, [=](std::byte*) { munmap(mapping, usable + 2 * page); }};
 }
 
-/// Calls the CUDA driver, as a program that embeds the library would.
-template <class... Args>
-int try_driver(const char* name, Args... args) {
-  static void* const library = dlopen("libcuda.so.1", RTLD_NOW);
-  void* function = dlsym(library, name);
-  return function == nullptr ? -1 : reinterpret_cast<int (*)(Args...)>(function)(args...);
-}
-
-template <class... Args>
-void driver(const char* name, Args... args) {
-  if (const int status = try_driver(name, args...)) throw std::runtime_error(fmt::format("{} gave {}", name, status));
-}
-
 std::string layer_words(const Problem& problem) {
   std::string words;
   if (problem.activation != QJ_NOT_GATED)
@@ -75,6 +62,8 @@ std::string layer_words(const Problem& problem) {
   if (problem.gated_weights == QJ_MIXED_WEIGHTS)
     words += fmt::format("up={} ", quantjit::format_by_id(problem.up_format).name);
   if (problem.experts > 0) words += fmt::format("experts={}x{} ", problem.experts, problem.top_k);
+  for (const auto& [format, n] : problem.siblings)
+    words += fmt::format("+{}:{} ", quantjit::format_by_id(format).name, n);
   return problem.combine ? words + "combine " : words;
 }
 
