@@ -16,6 +16,11 @@ constexpr Products tensor_cores(double f16, double f32, double cublas_f16 = 0) {
   return {.f16 = f16, .f16_sums = f16, .int8 = 2 * f16, .f32 = f32, .cublas_f16 = cublas_f16};
 }
 
+/// Cards that reach their published rates only through tcgen05. mma.sync is taken to run as on an A100.
+constexpr Products with_tcgen05(double int8) {
+  return {.f16 = 1024, .f16_sums = 1024, .int8 = int8, .f32 = 128, .cublas_f16 = 4096, .block_scaled = 8192};
+}
+
 /// GeForce cards halve the rate of MMA with f32 sums.
 constexpr Products geforce(double f32) { return {.f16 = 256, .f16_sums = 512, .int8 = 1024, .f32 = f32}; }
 
@@ -39,11 +44,9 @@ constexpr std::array kAda{Card{"GeForce", kGeForce, 128, 3, 15, geforce(128)},
                           Card{"Ada", "", 142, 2.3, 15, tensor_cores(512, 128)}};
 // Its power limit holds cuBLAS to 70% of the published rate, as it does the kernels that our costs are fitted to.
 constexpr std::array kHopper{Card{"Hopper", "", 132, 13, 28, tensor_cores(2048, 128, 1600)}};
-// These reach their published rates only through tcgen05. mma.sync is taken to run as on an A100, and the B300 gave
-// up nearly all of its int8 rate.
-constexpr std::array kB200{Card{"B200", "", 148, 25, 36, tensor_cores(1024, 128, 4096)}};
-constexpr std::array kB300{Card{"B300", "", 160, 23, 36, {.f16 = 1024, .f16_sums = 1024, .f32 = 128, .cublas_f16 = 4096}}};
-constexpr std::array kThor{Card{"Thor", "", 20, 8, 24, tensor_cores(1024, 128, 4096)}};
+constexpr std::array kB200{Card{"B200", "", 148, 25, 36, with_tcgen05(2048)}};
+constexpr std::array kB300{Card{"B300", "", 160, 23, 36, with_tcgen05(0)}};  // it gave up nearly all of its int8 rate
+constexpr std::array kThor{Card{"Thor", "", 20, 8, 24, with_tcgen05(2048)}};
 constexpr std::array kBlackwell{Card{"GeForce", kGeForce, 170, 4.2, 16, geforce(128)},
                                 Card{"Blackwell", "", 188, 3.5, 16, tensor_cores(512, 128)}};
 constexpr std::array kSpark{Card{"GB10", "", 48, 2.1, 16, tensor_cores(512, 128)}};

@@ -15,7 +15,8 @@ struct Products {
   double int8 = 0;      // MMA
   double dp4a = 0;
   double f32 = 0;
-  double cublas_f16 = 0;  // if cuBLAS's peak is not `f16`, as where it has MMA instructions that our kernels lack
+  double cublas_f16 = 0;    // if cuBLAS's peak is not `f16`, as where it has MMA instructions that our kernels lack
+  double block_scaled = 0;  // tcgen05 MMA of MXFP8
 };
 
 /// A class of cards that have one architecture and the same rates.

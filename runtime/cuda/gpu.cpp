@@ -187,18 +187,28 @@ void launch(const Function& function, int blocks, const void* argument, CUstream
   driver().launch(&config, function.handle, &parameter, nullptr);
 }
 
-gpu::TensorMap encode_map(const void* halves, std::int64_t columns, std::int64_t rows, std::int64_t row_stride,
-                          int box_rows) {
-  constexpr cuuint32_t kBoxColumns = gpu::kChunkK;  // one span of the swizzle
-  const cuuint64_t extents[] = {static_cast<cuuint64_t>(columns), static_cast<cuuint64_t>(rows)};
-  const cuuint64_t row_bytes = row_stride * sizeof(gpu::Half);
-  const cuuint32_t box[] = {kBoxColumns, static_cast<cuuint32_t>(box_rows)};
+gpu::TensorMap encode_map(const Boxes& matrix) {
+  const cuuint64_t extents[] = {static_cast<cuuint64_t>(matrix.columns), static_cast<cuuint64_t>(matrix.rows)};
+  const auto row_bytes = static_cast<cuuint64_t>(matrix.row_bytes);
+  const cuuint32_t box[] = {static_cast<cuuint32_t>(matrix.box_columns), static_cast<cuuint32_t>(matrix.box_rows)};
   const cuuint32_t steps[] = {1, 1};
   CUtensorMap map;
-  driver().encode_tensor_map(&map, CU_TENSOR_MAP_DATA_TYPE_FLOAT16, 2, const_cast<void*>(halves), extents, &row_bytes,
-                             box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-                             CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  driver().encode_tensor_map(&map, matrix.type, 2, const_cast<void*>(matrix.first), extents, &row_bytes, box, steps,
+                             CU_TENSOR_MAP_INTERLEAVE_NONE, matrix.swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+                             CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   return std::bit_cast<gpu::TensorMap>(map);
+}
+
+gpu::TensorMap encode_map(const void* halves, std::int64_t columns, std::int64_t rows, std::int64_t row_stride,
+                          int box_rows) {
+  return encode_map({.type = CU_TENSOR_MAP_DATA_TYPE_FLOAT16,
+                     .first = halves,
+                     .columns = columns,
+                     .rows = rows,
+                     .row_bytes = row_stride * std::int64_t{sizeof(gpu::Half)},
+                     .box_columns = gpu::kChunkK,  // one span of the swizzle
+                     .box_rows = box_rows,
+                     .swizzle = CU_TENSOR_MAP_SWIZZLE_128B});
 }
 
 }  // namespace qj::cuda

@@ -51,6 +51,8 @@ class Gpu {
     return static_cast<int>(std::min(jobs, kBlocksPerProcessor * processors()));
   }
 
+  [[nodiscard]] Recipe recipe(const Program& program) const { return compiler_.recipe(program); }
+
   /// Hold the result around `launch` and `encode_map`.
   [[nodiscard]] ContextScope enter() const { return ContextScope(context_); }
 
@@ -83,6 +85,19 @@ class Gpu {
 void launch(const Function& function, int blocks, const void* argument, CUstream stream, bool overlap,
             bool paired = false);
 
+/// A matrix that the copy engine reads in boxes. It and its rows start on multiples of 16 bytes.
+struct Boxes {
+  CUtensorMapDataType type;
+  const void* first;
+  std::int64_t columns;
+  std::int64_t rows;
+  std::int64_t row_bytes;
+  int box_columns;
+  int box_rows;
+  CUtensorMapSwizzle swizzle;
+};
+
+gpu::TensorMap encode_map(const Boxes& matrix);
 /// Describes rows of f16 to copy_box, in boxes of 64 columns x `box_rows` (at most 256) in the 128-byte swizzle.
 /// `halves` is aligned to 16 bytes, and `row_stride`, which counts elements, is a multiple of 8.
 gpu::TensorMap encode_map(const void* halves, std::int64_t columns, std::int64_t rows, std::int64_t row_stride,

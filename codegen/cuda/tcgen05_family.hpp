@@ -1,0 +1,20 @@
+// What the tcgen05 family has beyond its plans. It has run on no card, so it is weighed only where it has passed
+// `quantjit check`, or is asked for by name.
+#pragma once
+
+#include <string_view>
+#include <vector>
+
+#include "codegen/cuda/plan.hpp"
+
+namespace qj::cuda {
+
+inline constexpr std::string_view kTcgen05Name = "tcgen05";
+extern const Family kTcgen05Family;
+
+/// It takes the place of staging, for an x that is misaligned or has linear scales.
+Program realign_program();
+/// Every kernel of the family, whatever the shape: the code that a verdict is about.
+std::vector<Program> tcgen05_programs(const Architecture& architecture);
+
+}  // namespace qj::cuda
