@@ -7,6 +7,8 @@
 #include <iterator>
 #include <stdexcept>
 
+#include "codegen/cuda/tcgen05_family.hpp"
+
 namespace qj::cuda {
 namespace {
 
@@ -25,7 +27,9 @@ int cheapest(const Items& items, Cost cost) {
 Planner::Planner(const Problem& problem, Target target, const Preferences& preferences, std::string_view wanted)
     : workload_(new Workload{as_stored(problem, target.architecture), target.architecture, target.card, preferences,
                              Tile(*problem.format, problem.k)}) {
-  for (const Family* family : {&kDecodeFamily, &kTiledFamily, &kWgmmaFamily})
+  std::vector families{&kDecodeFamily, &kTiledFamily, &kWgmmaFamily};
+  if (preferences.checked || plan_matches(wanted, kTcgen05Name)) families.push_back(&kTcgen05Family);
+  for (const Family* family : families)
     if (family->supports(*workload_))
       std::ranges::move(family->candidates(*workload_), std::back_inserter(candidates_));
 
@@ -69,11 +73,23 @@ void Planner::choose_kernels() {
     const Plan* const best = candidates_[cheapest(candidates_, cost)].get();
     if (!options_.empty() && cost(options_[best_option(tokens, processors)].plan) <= kWorthwhileGain * cost(best))
       continue;
-    const std::string name = best->kernel_name();
-    for (const auto& plan : candidates_)
-      if (plan->kernel_name() == name) options_.push_back({plan.get(), static_cast<int>(kernels_.size())});
-    kernels_.push_back(best);
+    add_kernel(*best);
   }
+
+  // A pair of blocks cannot keep to a cap of one. A kernel that needs no workspace takes such launches.
+  const auto unstaged = [](const Plan* plan) { return plan->needs().tile_tokens == 0; };
+  if (std::ranges::any_of(kernels_, [](const Plan* plan) { return plan->needs().block_scaled; }) &&
+      std::ranges::none_of(kernels_, unstaged)) {
+    const std::vector<const Plan*> plans = ranked(1, processors);
+    if (const auto found = std::ranges::find_if(plans, unstaged); found != plans.end()) add_kernel(**found);
+  }
+}
+
+void Planner::add_kernel(const Plan& chosen) {
+  const std::string name = chosen.kernel_name();
+  for (const auto& plan : candidates_)
+    if (plan->kernel_name() == name) options_.push_back({plan.get(), static_cast<int>(kernels_.size())});
+  kernels_.push_back(&chosen);
 }
 
 }  // namespace qj::cuda

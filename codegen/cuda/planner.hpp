@@ -39,6 +39,7 @@ class Planner {
 
  private:
   void choose_kernels();
+  void add_kernel(const Plan& chosen);
 
   std::unique_ptr<const Workload> workload_;
   Plans candidates_;

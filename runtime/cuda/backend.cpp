@@ -10,6 +10,7 @@
 #include "runtime/cuda/kernels.hpp"
 #include "runtime/cuda/measure.hpp"
 #include "runtime/cuda/nvrtc.hpp"
+#include "runtime/cuda/verdict.hpp"
 #include "runtime/error.hpp"
 #include "runtime/library.hpp"
 
@@ -55,6 +56,9 @@ class GpuDevice final : public Device {
   }
 
   std::unique_ptr<const Kernel> outline(const Request& request) const override { return cuda::outline(gpu_, request); }
+
+  qj_verdict verdict(const std::string& family) const override { return read_verdict(gpu_, family); }
+  void record_verdict(const std::string& family, bool passed) override { cuda::record_verdict(gpu_, family, passed); }
 
   std::uint64_t free_bytes() const override {
     const ContextScope scope = gpu_.enter();

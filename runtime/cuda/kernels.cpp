@@ -8,7 +8,9 @@
 
 #include "codegen/cuda/composition.hpp"
 #include "codegen/cuda/programs.hpp"
+#include "codegen/cuda/tcgen05_family.hpp"
 #include "runtime/cuda/prefill.hpp"
+#include "runtime/cuda/verdict.hpp"
 #include "runtime/cuda/weights.hpp"
 #include "runtime/error.hpp"
 #include "runtime/library.hpp"
@@ -148,7 +150,31 @@ class GpuKernel final : public Kernel {
   std::optional<Prefill> prefill_;
 };
 
+/// Makes blueprints with only the families that a GPU may use. It reads their verdict once, and only if that matters.
+class Gate {
+ public:
+  explicit Gate(const Gpu& gpu) : gpu_(gpu) {}
+
+  Blueprint blueprint(const Request& request) {
+    Blueprint best(as_checked(request), gpu_.target());
+    if (!best.uses_tcgen05() || plan_matches(request.plan, kTcgen05Name)) return best;
+    if (!verdict_) verdict_ = read_verdict(gpu_, kTcgen05Name);
+    if (verdict_ == QJ_PASSED) return best;
+    warn_of_withheld_family(gpu_, kTcgen05Name, *verdict_);
+    return {request, gpu_.target()};
+  }
+
+ private:
+  const Gpu& gpu_;
+  std::optional<qj_verdict> verdict_;
+};
+
 }  // namespace
+
+Request as_checked(Request request) {
+  request.preferences.checked = true;
+  return request;
+}
 
 Blueprint::Blueprint(const Request& request, Target target) : problem(request.problem) {
   if (problem.operation != Operation::matmul) {
@@ -165,6 +191,10 @@ Blueprint::Blueprint(const Request& request, Target target) : problem(request.pr
     std::ranges::move(routing->plan().programs(), std::back_inserter(programs));
 }
 
+bool Blueprint::uses_tcgen05() const {
+  return std::ranges::any_of(programs, [](const Program& program) { return program.name.starts_with(kTcgen05Name); });
+}
+
 const Program& Blueprint::main_program(std::int64_t tokens) const {
   if (!routing) return programs.front();
   if (routing->is_demanded() && tokens >= routing->first_tokens())
@@ -174,12 +204,12 @@ const Program& Blueprint::main_program(std::int64_t tokens) const {
 }
 
 std::vector<std::unique_ptr<Kernel>> prepare(const Gpu& gpu, std::span<const Request> requests) {
-  const Target target = gpu.target();
+  Gate gate(gpu);
   std::vector<Blueprint> blueprints;
   std::vector<Program> programs;
   const Cublas* cublas = nullptr;
   for (const Request& request : requests) {
-    Blueprint& blueprint = blueprints.emplace_back(request, target);
+    Blueprint& blueprint = blueprints.emplace_back(gate.blueprint(request));
     if (auto& routing = blueprint.routing; routing && routing->uses_cublas()) {
       if (cublas == nullptr) cublas = open_cublas(gpu, *routing);
       if (cublas == nullptr) {
@@ -202,7 +232,7 @@ std::vector<std::unique_ptr<Kernel>> prepare(const Gpu& gpu, std::span<const Req
 }
 
 std::unique_ptr<const Kernel> outline(const Gpu& gpu, const Request& request) {
-  Blueprint blueprint(request, gpu.target());
+  Blueprint blueprint = Gate(gpu).blueprint(request);
   const std::vector<Function> unloaded(blueprint.programs.size());
   return std::make_unique<GpuKernel>(gpu, std::move(blueprint), unloaded, nullptr);
 }
@@ -210,7 +240,10 @@ std::unique_ptr<const Kernel> outline(const Gpu& gpu, const Request& request) {
 std::vector<std::string> plans(Target target, const Gpu* gpu, const Request& request, std::int64_t tokens) {
   const int processors = gpu != nullptr ? gpu->processors() : target.card.typical_processors;
   require_aligned_experts(request.problem);
-  const Planner planner(first_part_of(request.problem), target, request.preferences);
+  Preferences preferences = request.preferences;
+  preferences.checked =
+      gpu == nullptr || (request.problem.scaled_input() && read_verdict(*gpu, kTcgen05Name) == QJ_PASSED);
+  const Planner planner(first_part_of(request.problem), target, preferences);
   std::vector<std::string> texts;
   Request any_plan = request;
   any_plan.plan.clear();

@@ -21,12 +21,17 @@ struct Blueprint {
   /// The one that does the most for `tokens` tokens, on the class's typical card.
   [[nodiscard]] const Program& main_program(std::int64_t tokens) const;
 
+  [[nodiscard]] bool uses_tcgen05() const;
+
   Problem problem;
   std::optional<ProductPlan> product;  // none either if the request names the cuBLAS route
   std::optional<Routing> routing;
   /// For a matmul, the product's, and then the cuBLAS route's if any token count takes it.
   std::vector<Program> programs;
 };
+
+/// The request on a card where every family has passed `quantjit check`.
+Request as_checked(Request request);
 
 std::vector<std::unique_ptr<Kernel>> prepare(const Gpu& gpu, std::span<const Request> requests);
 /// With no functions loaded: it tells its sizes, as if cuBLAS were at hand, and cannot be launched.

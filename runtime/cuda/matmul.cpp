@@ -5,6 +5,8 @@
 #include <limits>
 
 #include "codegen/cuda/programs.hpp"
+#include "codegen/cuda/tcgen05_family.hpp"
+#include "runtime/cuda/tcgen05.hpp"
 #include "runtime/cuda/weights.hpp"
 #include "runtime/gate_formula.hpp"
 
@@ -30,8 +32,10 @@ std::vector<Program> Matmul::programs(const Planner& planner) {
   std::vector<Program> all;
   for (const Plan* plan : planner.kernels()) all.push_back(plan->program());
   for (const Plan* plan : planner.kernels())
-    if (stages(plan)) all.push_back(stage_program(problem, plan->needs().staging));
-  if (all.size() > planner.kernels().size())
+    if (stages(plan))
+      all.push_back(plan->needs().block_scaled ? realign_program() : stage_program(problem, plan->needs().staging));
+  if (std::ranges::any_of(planner.kernels(),
+                          [](const Plan* plan) { return stages(plan) && !plan->needs().block_scaled; }))
     all.push_back(problem.experts > 0 ? route_program(problem) : reduce_program(problem));
   return all;
 }
@@ -51,6 +55,10 @@ Matmul::Matmul(const Gpu& gpu, std::unique_ptr<const Planner> planner, std::span
     Route& route = routes_.emplace_back(Route{plan, kernel, functions[kernel], {}, plan->needs(), {}, plan->text()});
     if (!stages(plan)) continue;
     route.stage = functions[kernels.size() + std::count_if(kernels.begin(), kernels.begin() + kernel, stages)];
+    if (route.needs.block_scaled) {
+      route.scratch = tcgen05_scratch(problem_);
+      continue;
+    }
     const Staging& form = route.needs.staging;
     route.scratch = {
         .token_bytes = static_cast<std::size_t>(form.token_bytes(problem_.k)),
@@ -90,6 +98,10 @@ std::size_t Matmul::least_workspace_bytes(std::int64_t max_tokens) const {
 
 const Matmul::Route& Matmul::route_for(const qj_matmul_args& args) const {
   const Route& best = routes_[bucket(args.tokens).route];
+  if (best.needs.block_scaled && args.max_blocks == 1) {  // it works in pairs
+    const auto alone = std::ranges::find(routes_, 0, [](const Route& route) { return route.needs.tile_tokens; });
+    return alone != routes_.end() ? *alone : best;
+  }
   return best.scratch.partial_bytes == 0 || args.workspace_bytes >= workspace_bytes(args.tokens) ? best : *best.unsplit;
 }
 
@@ -140,6 +152,11 @@ void Matmul::run(const gpu::WeightMatrix& weights, const qj_matmul_args& args, C
   arguments.weights.read_once = tokens_per_matrix <= std::max(route.needs.tile_tokens, kTokensInOnePass);
 
   const auto scope = gpu_.enter();
+  if (route.needs.block_scaled) {
+    arguments.x = realign(route.stage, problem_, arguments.x, args.workspace, max_blocks(args), stream);
+    launch_tcgen05(route.function, grid.blocks, problem_, arguments, stream);
+    return;
+  }
   if (route.needs.tile_tokens > 0) stage(arguments, route, args, stream);
   launch(route.function, grid.blocks, &arguments, stream, true, grid.paired);
   if (grid.schedule.split_tiles() > 0) reduce(arguments, max_blocks(args), stream);

@@ -63,12 +63,13 @@ class GpuToolchain final : public Toolchain {
   }
 
  private:
-  /// One for each class that has the plan which the request names. Throws if none has.
+  /// One for each class that has the plan which the request names, and after it, if they differ, what the class takes
+  /// until it has passed `quantjit check`. Throws if none has.
   [[nodiscard]] std::vector<Blueprint> blueprints(const Request& request) const {
     std::vector<Blueprint> all;
     std::exception_ptr refusal;
     for (const Target& target : classes_) try {
-        all.emplace_back(request, target);
+        if (all.emplace_back(as_checked(request), target).uses_tcgen05()) all.emplace_back(request, target);
       } catch (const std::invalid_argument&) {
         if (request.plan.empty()) throw;
         if (!refusal) refusal = std::current_exception();
