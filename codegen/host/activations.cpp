@@ -7,6 +7,8 @@ namespace {
 
 using enum Scalar;
 
+static_assert(kActivationRun == gpu::kScaledCodes, "a run of MXFP8 input is one block");
+
 /// The bits of 2^-119, the least power of two by which 127 can be divided.
 constexpr int kLeastPeak = 8 << 23;
 
@@ -41,19 +43,23 @@ void write_activations(Writer& kernel) {
   const Value x_stride = kernel.argument(offsetof(ActivationsArgs, x_stride), i64);
   const Value records = kernel.argument(offsetof(ActivationsArgs, records), pointer);
   const Value inputs = kernel.argument(offsetof(ActivationsArgs, inputs), i64);
+  const std::optional<ScaleArray> scales =
+      kernel.scales(offsetof(ActivationsArgs, scales), kernel.problem.scaled_input());
   kernel.loop("token", kernel.first_token, kernel.end_token, 1, [&](Value token) {
     kernel.each_step([&](Value step, int count) {
       const Value input = x + (token * x_stride + step * (steps.weights * bytes_of(type)));
       const Value record = kernel.record(records, inputs, step, token);
-      if (!steps.int8) {
+      if (!steps.int8 && !scales) {
         record.store(bits_to_f32(kernel.isa, type, input.load({storage_of(type), count}).pad(steps.weights)));
         return;
       }
       if (count < steps.weights) record.store(kernel.constant({i32, steps.record_bytes() / 4}, 0));
       kernel.loop("run", 0, count / kActivationRun, 1, [&](Value run) {
+        const Value from = input + run * (kActivationRun * bytes_of(type));
         const Value values =
-            load_floats(kernel.isa, type, input + run * (kActivationRun * bytes_of(type)), kActivationRun);
-        quantize(steps, values, record, run);
+            scales ? load_block(kernel.isa, from, scales->at(token, step * (steps.weights / kActivationRun) + run))
+                   : load_floats(kernel.isa, type, from, kActivationRun);
+        steps.int8 ? quantize(steps, values, record, run) : (record + run * (4 * kActivationRun)).store(values);
       });
     });
   });

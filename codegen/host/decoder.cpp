@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "codegen/host/grid.hpp"
+#include "codegen/host/mxfp8.hpp"
 #include "codegen/host/primitives.hpp"
 #include "codegen/problem.hpp"
 
@@ -10,21 +11,29 @@ namespace qj::host {
 
 using enum Scalar;
 
-Decoder::Decoder(const Format& format, const Steps& steps, const Isa& isa, Value blocks, int weights)
+Decoder::Decoder(const Format& format, const Steps& steps, const Isa& isa, Value blocks, Value scales_apart,
+                 int weights)
     : format_(format),
       steps_(steps),
       isa_(isa),
       blocks_(blocks),
+      scales_apart_(scales_apart),
       weights_(weights),
-      fields_(format, blocks, static_cast<int>(format.bytes(weights))) {}
+      fields_(format, blocks, static_cast<int>(format.bytes_in_line(weights))) {}
 
 int Decoder::parts() const { return ceil_div(weights_, part_weights()); }
+
+int Decoder::part_weights() const {
+  if (format_.scales_apart) return gpu::kScaledCodes;
+  return steps_.quantized ? isa_.vector_bytes : isa_.lanes();
+}
 
 Value Decoder::operands(int part, int bias) {
   return std::visit([&](const auto& code) { return lower(code, part * part_weights(), bias); }, format_.code);
 }
 
 Value Decoder::values(int part) {
+  if (format_.scales_apart) return load_block(isa_, blocks_ + part * part_weights(), scales_apart_ + part);
   if (format_.scale && !scales_) scales_ = scales();
   if (format_.minimum && !minimums_) minimums_ = minimums();
   const auto group_of = [&](int lane) { return (part * part_weights() + lane) / steps_.group; };

@@ -14,11 +14,12 @@ namespace qj::host {
 /// floats.
 class Decoder {
  public:
-  Decoder(const Format& format, const Steps& steps, const Isa& isa, Value blocks, int weights);
+  /// `scales_apart` is the address of the step's scales, if the format keeps them so.
+  Decoder(const Format& format, const Steps& steps, const Isa& isa, Value blocks, Value scales_apart, int weights);
 
-  /// How many vectors of operands hold the step's weights, and how many weights go to one.
+  /// How many vectors of operands hold the step's weights, and how many weights go to one. MXFP8's are its blocks.
   [[nodiscard]] int parts() const;
-  [[nodiscard]] int part_weights() const { return steps_.quantized ? isa_.vector_bytes : isa_.lanes(); }
+  [[nodiscard]] int part_weights() const;
   /// One vector of floats, or of int8 codes with `bias` added.
   [[nodiscard]] Value operands(int part, int bias);
   /// A part's weights as f32, with the reference's arithmetic.
@@ -46,7 +47,7 @@ class Decoder {
   const Format& format_;
   const Steps& steps_;
   const Isa& isa_;
-  Value blocks_;
+  Value blocks_, scales_apart_;
   int weights_;
   FieldReader fields_;
   // Of a grid. They are read for all the parts at once.

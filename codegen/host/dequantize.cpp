@@ -9,11 +9,11 @@ namespace qj::host {
 void write_dequantize(Writer& kernel) {
   const Steps& steps = kernel.steps;
   const FloatType type = kernel.problem.output;
-  const Value weights = kernel.argument(offsetof(DequantizeArgs, weights), Scalar::pointer);
+  const Weights weights(kernel, offsetof(DequantizeArgs, weights));
   const Value y = kernel.argument(offsetof(DequantizeArgs, y), Scalar::pointer);
   const Value multiplier = kernel.argument(offsetof(DequantizeArgs, multiplier), Scalar::f32);
   kernel.each_step([&](Value step, int count) {
-    Decoder decoder = kernel.decoder(kernel.blocks(weights, kernel.first_row, step), count);
+    Decoder decoder = weights.decoder(kernel.first_row, step, count);
     const Value output = y + step * (steps.weights * bytes_of(type));
     for (int part = 0; part < decoder.parts(); ++part) {
       const int first = part * decoder.part_weights();

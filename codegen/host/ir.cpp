@@ -99,6 +99,7 @@ Value Value::operator/(const Operand& other) const { return Builder::binary(*thi
 // clang-format on
 Value Value::operator&(const Operand& other) const { return Builder::binary(*this, other, Instruction::And); }
 Value Value::operator|(const Operand& other) const { return Builder::binary(*this, other, Instruction::Or); }
+Value Value::operator^(const Operand& other) const { return Builder::binary(*this, other, Instruction::Xor); }
 Value Value::operator<<(const Operand& bits) const { return Builder::binary(*this, bits, Instruction::Shl); }
 Value Value::operator>>(const Operand& bits) const { return Builder::binary(*this, bits, Instruction::LShr); }
 Value Value::signed_shift(const Operand& bits) const { return Builder::binary(*this, bits, Instruction::AShr); }

@@ -47,6 +47,7 @@ class Value {
   Value operator/(const Operand& other) const;
   Value operator&(const Operand& other) const;
   Value operator|(const Operand& other) const;
+  Value operator^(const Operand& other) const;
   Value operator<<(const Operand& bits) const;
   /// Shifts in zeros.
   Value operator>>(const Operand& bits) const;

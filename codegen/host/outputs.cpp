@@ -1,5 +1,5 @@
-// The kernels that write y: the epilogue of a piece of sums, and the weighted sum of a token's slots. A lane's result
-// does not depend on the width of its vector, so neither depends on how the rows are cut.
+// The kernels that write y: the epilogue of a piece of sums, the weighted sum of a token's slots, and the quantizer.
+// A lane's result does not depend on the width of its vector, so none depends on how the rows are cut.
 #include "codegen/host/gate.hpp"
 #include "codegen/host/primitives.hpp"
 #include "codegen/host/writer.hpp"
@@ -16,11 +16,16 @@ class Destination {
       : kernel_(kernel),
         y_(kernel.argument(at + offsetof(Output, y), pointer)),
         stride_(kernel.argument(at + offsetof(Output, stride), i64)),
-        adds_(kernel.argument(at + offsetof(Output, adds), i64) > 0) {}
+        adds_(kernel.argument(at + offsetof(Output, adds), i64) > 0),
+        scales_(kernel.scales(at + offsetof(Output, scales), kernel.problem.scaled_output())) {}
 
   void store(Value place, Value row, Value values) const {
     const FloatType type = kernel_.problem.output;
     const Value address = y_ + (place * stride_ + row * bytes_of(type));
+    if (scales_) {
+      store_block(values, address, scales_->at(place, row / gpu::kScaledCodes));
+      return;
+    }
     const Variable result(values);
     kernel_.branch(adds_, [&] { result.set(values + load_floats(kernel_.isa, type, address, values.lanes())); });
     address.store(f32_to_bits(kernel_.isa, type, *result));
@@ -29,6 +34,7 @@ class Destination {
  private:
   Writer& kernel_;
   Value y_, stride_, adds_;
+  std::optional<ScaleArray> scales_;
 };
 
 /// One of the epilogue's projections.
@@ -90,6 +96,18 @@ void write_combine(Writer& kernel) {
         });
       });
       y.store(token, row, *sum);
+    });
+  });
+}
+
+void write_quantize(Writer& kernel) {
+  const FloatType type = kernel.problem.input;
+  const Value x = kernel.argument(offsetof(QuantizeArgs, x), pointer);
+  const Value x_stride = kernel.argument(offsetof(QuantizeArgs, x_stride), i64);
+  const Destination y(kernel, offsetof(QuantizeArgs, output));
+  kernel.loop("token", kernel.first_token, kernel.end_token, 1, [&](Value token) {
+    kernel.each_vector([&](Value row, int lanes) {
+      y.store(token, row, load_floats(kernel.isa, type, x + (token * x_stride + row * bytes_of(type)), lanes));
     });
   });
 }

@@ -18,9 +18,8 @@ class PanelKernel {
 
   void write() {
     const Value tokens = kernel_.end_token - kernel_.first_token;
-    const Value sums = sums_of(kernel_.first_token);
-    kernel_.loop("sum", 0, tokens * word_bytes_, isa_.vector_bytes,
-                 [&](Value at) { (sums + at).store(kernel_.constant(floats_, 0)); });
+    kernel_.loop("token", kernel_.first_token, kernel_.end_token, 1,
+                 [&](Value token) { operands_.sums(token).store(kernel_.constant({f32, plan_.rows}, 0)); });
     const Prefetcher prefetcher(*this, tokens);
     kernel_.loop("step", 0, steps_.count(), 1, [&](Value step) {
       decode_panel(kernel_.first_row, step);
@@ -75,12 +74,17 @@ class PanelKernel {
     return words + (word * word_bytes_ + vector * isa_.vector_bytes);
   }
 
-  [[nodiscard]] Value sums_of(Value token) const { return operands_.sums(token, word_bytes_); }
+  /// For each token of a tile.
+  [[nodiscard]] std::vector<Value> sums_of(Value token, int size) const {
+    std::vector<Value> sums(size);
+    for (int t = 0; t < size; ++t) sums[t] = operands_.sums(token + t);
+    return sums;
+  }
 
   /// Rows past the end repeat the last one.
   void decode_rows(Value first_row, Value step, int weights) const {
     kernel_.loop("row", 0, lanes_, 1, [&](Value row) {
-      Decoder decoder = kernel_.decoder(operands_.blocks((first_row + row).min(kernel_.end_row - 1), step), weights);
+      Decoder decoder = operands_.weights().decoder((first_row + row).min(kernel_.end_row - 1), step, weights);
       const Value words = rows_ + row * (4 * words_);
       if (!steps_.int8) {
         decoder.each_vector([&](Value vector, int offset) { (words + offset).store(vector); });
@@ -130,7 +134,7 @@ class PanelKernel {
 
   void multiply_codes(Value step, Value token, int size, const Prefetcher& prefetcher) const {
     const TileRecords records = operands_.records(step, token, size);
-    const Value sums = sums_of(token);
+    const std::vector<Value> sums = sums_of(token, size);
     const Type integers{i32, lanes_};
     kernel_.loop("group", 0, passes_in(step), 1, [&](Value group) {
       prefetcher.advance();
@@ -154,7 +158,7 @@ class PanelKernel {
         const Value x_sum = broadcast(entries, t, steps_.sums_at(), f32);
         for (int v = 0; v < vectors_; ++v) {
           const Value dot = dots[t * vectors_ + v].total().to(f32);
-          const Value sum = vector_at(sums, t, v);
+          const Value sum = vector_at(sums[t], 0, v);
           if (has_minimum_) {
             const Value minimums = vector_at(factors, steps_.groups(), v).load(floats_);
             sum.store(multiply_add(multiply_add(minimums, x_sum, dot * scales[v]), x_scale, sum.load(floats_)));
@@ -179,9 +183,9 @@ class PanelKernel {
         outer_product(words, x, word, size, floats_,
                       [&](int i, Value a, Value b) { tile[i].set(multiply_add(a, b, *tile[i])); });
     });
-    const Value sums = sums_of(token);
+    const std::vector<Value> sums = sums_of(token, size);
     for (int i = 0; i < size * vectors_; ++i) {
-      const Value sum = vector_at(sums, i / vectors_, i % vectors_);
+      const Value sum = vector_at(sums[i / vectors_], 0, i % vectors_);
       sum.store(sum.load(floats_) + *tile[i]);
     }
   }

@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <stdexcept>
 
 namespace qj::host {
@@ -42,7 +43,9 @@ std::vector<Plan> candidates(const Problem& problem, const Isa& isa, std::int64_
                              const Preferences& preferences) {
   Plan stream = plan_of(Family::stream, *problem.format, isa, preferences);
   Plan panel = plan_of(Family::panel, *problem.format, isa, preferences);
-  stream.int8 = panel.int8 = preferences.int8 && !has_only_floats(problem);
+  const auto has_floats = [](const Sibling& sibling) { return is_float(*sibling.format); };
+  stream.int8 = panel.int8 =
+      preferences.int8 && !(has_only_floats(problem) && std::ranges::all_of(problem.siblings, has_floats));
   // A panel costs the same however few of its rows exist.
   if (tokens <= few_tokens(problem) || problem.n < panel.rows / 2) return {stream, panel};
   return {panel, stream};

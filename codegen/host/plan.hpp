@@ -38,7 +38,8 @@ std::string_view name_of(Family family);
 std::int64_t tokens_per_matrix(const Problem& problem, std::int64_t tokens);
 /// Gate and up use one family, each with the plan for its own format.
 Plan plan_of(Family family, const Format& format, const Isa& isa, const Preferences& preferences);
-/// The planner's choice changes once: it is one plan up to this many tokens, and one plan above.
+/// The planner's choice changes once: it is one plan up to this many tokens, and one plan above. Like the choice
+/// itself, it is that of the first weight: each sibling has its own.
 int few_tokens(const Problem& problem);
 /// Best first.
 std::vector<Plan> candidates(const Problem& problem, const Isa& isa, std::int64_t tokens,

@@ -129,6 +129,12 @@ Value bits_to_f32(const Isa& isa, FloatType type, Value bits, int exponent) {
     const Value zero = bits.function().constant(wide.type(), 0);
     return bits_to_f32(isa, FloatType::f16, wide.equals(0x7F).select(zero, (wide & 0x7F) << 7), exponent + 8);
   }
+  if (type == FloatType::e4m3) {
+    // Moved up 7 bits, it is an f16 whose bias is 8 too great, but for a second sign at the top of the exponent. Adding
+    // one to the code carries into that bit from a NaN alone, so this leaves it set in a NaN and clear in all else.
+    const Value moved = bits.to(i16) << 7;
+    return bits_to_f32(isa, FloatType::f16, moved ^ ((moved + 0x80) & 0x4000), exponent + 8);
+  }
   if (exponent != 0) return bits_to_f32(isa, type, bits) * std::ldexp(1.0, exponent);
   if (type == FloatType::f32) return bits.as(f32);
   if (type == FloatType::bf16) return (bits.widen(i32) << 16).as(f32);

@@ -37,7 +37,7 @@ Program multiply_program(const Problem& problem, const Isa& isa, Family family, 
                  [=](Writer& writer) { (is_panel ? write_panel : write_stream)(writer, plan); });
 }
 
-// This kernel and the next serve every format and K.
+// This kernel and the next two serve every format and K.
 Program epilogue_program(const Problem& problem, const Isa& isa) {
   Problem stored = problem;
   if (problem.combine) stored.output = FloatType::f32;
@@ -47,6 +47,12 @@ Program epilogue_program(const Problem& problem, const Isa& isa) {
 
 Program combine_program(const Problem& problem, const Isa& isa) {
   return program(fmt::format("combine_to_{}", name_of(problem.output)), problem, isa, false, write_combine);
+}
+
+Program quantize_program(const Problem& problem, const Isa& isa) {
+  Problem any = problem;
+  any.format = find_format("F32");  // a Writer has the steps of some format, though this kernel takes none
+  return program(fmt::format("quantize_{}", name_of(problem.input)), any, isa, false, write_quantize);
 }
 
 Program dequantize_program(const Problem& problem, const Isa& isa) {

@@ -11,7 +11,7 @@ Steps::Steps(const Format& format, std::int64_t k, const Isa& isa, bool allow_in
     : quantized(!std::holds_alternative<Float>(format.code)),
       int8(quantized && allow_int8),
       weights(quantized ? kOperandBytes : kOperandBytes / 4),
-      bytes(static_cast<int>(format.bytes(weights))),
+      bytes(static_cast<int>(format.bytes_in_line(weights))),
       whole(k / weights),
       tail(static_cast<int>(k % weights)) {
   if (!quantized) return;

@@ -81,10 +81,10 @@ void write_tile(Writer& kernel, const Operands& operands, const std::vector<Valu
   kernel.each_step([&](Value step, int count) {
     const TileRecords records = operands.records(step, token, tokens);
     for (std::size_t r = 0; r < rows.size(); ++r) {
-      const Value blocks = operands.blocks(rows[r], step);
-      for (int line = 0; line < kernel.problem.format->bytes(count); line += kCacheLine)
+      const Value blocks = operands.weights().blocks(rows[r], step);
+      for (int line = 0; line < kernel.problem.format->bytes_in_line(count); line += kCacheLine)
         (blocks + (kPrefetchBytes + line)).prefetch(1);
-      Decoder decoder = kernel.decoder(blocks, count);
+      Decoder decoder = operands.weights().decoder(rows[r], step, count);
       if (kernel.steps.int8)
         add_codes(kernel, decoder, records, tile[r]);
       else
@@ -92,10 +92,9 @@ void write_tile(Writer& kernel, const Operands& operands, const std::vector<Valu
     }
   });
 
-  const Value stride = kernel.argument(offsetof(MultiplyArgs, sums_stride), i64);
   for (int t = 0; t < tokens; ++t)
     for (std::size_t r = 0; r < rows.size(); ++r)
-      (operands.sums(token + t, stride) + (rows[r] - kernel.first_row) * 4).store((*tile[r][t]).reduce(std::plus{}));
+      (operands.sums(token + t) + (rows[r] - kernel.first_row) * 4).store((*tile[r][t]).reduce(std::plus{}));
 }
 
 }  // namespace

@@ -23,8 +23,14 @@ void Writer::each_tile(int size, const std::function<void(Value token, int size)
 
 void Writer::each_vector(const std::function<void(Value row, int lanes)>& body) {
   Value next = first_row;
-  for (const int lanes : {isa.lanes(), 1})
+  for (const int lanes : problem.scaled_output() ? std::vector{gpu::kScaledCodes} : std::vector{isa.lanes(), 1})
     next = loop("row", next, end_row - (lanes - 1), lanes, [&](Value row) { body(row, lanes); });
+}
+
+Decoder Weights::decoder(Value row, Value step, int count) const {
+  const Steps& steps = kernel_.steps;
+  const Value scales = scales_ ? scales_->at(row, step * (steps.weights / gpu::kScaledCodes)) : Value{};
+  return {*kernel_.problem.format, steps, kernel_.isa, blocks(row, step), scales, count};
 }
 
 TileRecords TileRecords::operator+(Value bytes) const {

@@ -3,6 +3,7 @@
 
 #include "codegen/host/decoder.hpp"
 #include "codegen/host/ir.hpp"
+#include "codegen/host/mxfp8.hpp"
 #include "codegen/host/program.hpp"
 #include "codegen/host/steps.hpp"
 
@@ -26,10 +27,11 @@ class Writer : public Function {
   /// A member of the kernel's struct in program.hpp.
   Value argument(std::size_t offset, Scalar scalar) { return (parameter(0) + offset).load({scalar}); }
 
-  [[nodiscard]] Value blocks(Value weights, Value row, Value step) const {
-    return weights + (row * problem.row_bytes() + step * steps.bytes);
+  /// Likewise, for one that is Scales, if the kernel has a use for it.
+  std::optional<ScaleArray> scales(std::size_t offset, bool is_used) {
+    return is_used ? std::optional(ScaleArray(parameter(0) + offset)) : std::nullopt;
   }
-  [[nodiscard]] Decoder decoder(Value from, int count) const { return {*problem.format, steps, isa, from, count}; }
+
   /// Among the records of `inputs` rows of x.
   [[nodiscard]] Value record(Value records, Value inputs, Value step, Value input) const {
     return records + (step * inputs + input) * steps.record_bytes();
@@ -39,8 +41,28 @@ class Writer : public Function {
   void each_step(const StepBody& body);
   /// Covers the tokens with tiles of `size`, and what is left with a smaller one.
   void each_tile(int size, const std::function<void(Value token, int size)>& body);
-  /// Covers the rows with vectors, and what is left with single lanes.
+  /// Covers the rows with vectors, and what is left with single lanes; or with blocks, if the output is MXFP8.
   void each_vector(const std::function<void(Value row, int lanes)>& body);
+};
+
+/// A Rows among the kernel's arguments.
+class Weights {
+ public:
+  Weights(Writer& kernel, std::size_t at)
+      : kernel_(kernel),
+        blocks_(kernel.argument(at + offsetof(Rows, blocks), Scalar::pointer)),
+        scales_(kernel.scales(at + offsetof(Rows, scales), kernel.problem.format->scales_apart)) {}
+
+  [[nodiscard]] Value blocks(Value row, Value step) const {
+    return blocks_ + (row * kernel_.problem.row_bytes() + step * kernel_.steps.bytes);
+  }
+  /// Of a step that has `count` weights.
+  [[nodiscard]] Decoder decoder(Value row, Value step, int count) const;
+
+ private:
+  Writer& kernel_;
+  Value blocks_;
+  std::optional<ScaleArray> scales_;
 };
 
 /// The records of a tile's tokens, for one step.
@@ -63,27 +85,27 @@ class Operands {
  public:
   explicit Operands(Writer& kernel) : kernel_(kernel) {}
 
-  [[nodiscard]] Value blocks(Value row, Value step) const { return kernel_.blocks(weights_, row, step); }
+  [[nodiscard]] const Weights& weights() const { return weights_; }
   [[nodiscard]] TileRecords records(Value step, Value token, int size) const;
-  [[nodiscard]] Value sums(Value token, const Operand& stride) const {
-    return sums_ + (token - kernel_.first_token) * stride;
-  }
+  [[nodiscard]] Value sums(Value token) const { return sums_ + (token - kernel_.first_token) * sums_stride_; }
 
  private:
   Writer& kernel_;
-  Value weights_ = kernel_.argument(offsetof(MultiplyArgs, weights), Scalar::pointer);
+  Weights weights_{kernel_, offsetof(MultiplyArgs, weights)};
   Value records_ = kernel_.argument(offsetof(MultiplyArgs, records), Scalar::pointer);
   Value inputs_ = kernel_.argument(offsetof(MultiplyArgs, inputs), Scalar::i64);
   Value sources_ = kernel_.argument(offsetof(MultiplyArgs, sources), Scalar::pointer);
   Value sums_ = kernel_.argument(offsetof(MultiplyArgs, sums), Scalar::pointer);
+  Value sums_stride_ = kernel_.argument(offsetof(MultiplyArgs, sums_stride), Scalar::i64);
 };
 
-// The kernels, each in the file of its name, but for the last two, which are in outputs.cpp.
+// The kernels, each in the file of its name, but for the last three, which are in outputs.cpp.
 void write_activations(Writer& kernel);
 void write_stream(Writer& kernel, const Plan& plan);
 void write_panel(Writer& kernel, const Plan& plan);
 void write_dequantize(Writer& kernel);
 void write_epilogue(Writer& kernel);
 void write_combine(Writer& kernel);
+void write_quantize(Writer& kernel);
 
 }  // namespace qj::host

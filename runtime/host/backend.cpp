@@ -166,6 +166,7 @@ class HostToolchain final : public Toolchain {
       throw std::invalid_argument(
           fmt::format("{} is a CPU target: its code is LLVM IR, not PTX or a cubin", target_.name));
     if (problem.operation == Operation::dequantize) return dequantize_program(problem, *target_.isa).write();
+    if (problem.operation == Operation::quantize) return quantize_program(problem, *target_.isa).write();
     if (problem.operation != Operation::matmul)
       throw std::invalid_argument(
           fmt::format("on the CPU, {} is a plain copy and has no kernel", name_of(problem.operation)));

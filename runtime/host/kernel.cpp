@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cstring>
-#include <stdexcept>
 
 namespace qj::host {
 
@@ -19,17 +18,24 @@ std::vector<Program> programs(const Request& request, const Isa& isa) {
 
 HostKernel::HostKernel(const Request& request, const Isa& isa, const ThreadPool& pool, const FindEntry& find)
     : problem_(request.problem), pool_(pool) {
-  if (problem_.operation == Operation::dequantize) dequantize_ = find(dequantize_program(problem_, isa));
+  if (problem_.operation == Operation::dequantize) entry_ = find(dequantize_program(problem_, isa));
+  if (problem_.operation == Operation::quantize) entry_ = find(quantize_program(problem_, isa));
   if (problem_.operation == Operation::matmul) matmul_ = std::make_unique<Matmul>(request, isa, find);
 }
 
-void HostKernel::convert(const void* from, void* to, void* /*scales*/, qj_stream /*stream*/) const {
-  if (from != to) std::memcpy(to, from, packed_bytes());
+void HostKernel::convert(const void* from, void* to, void* scales, qj_stream /*stream*/) const {
+  const Storage storage(problem_);
+  const auto* source = static_cast<const std::byte*>(from);
+  if (problem_.operation == Operation::pack)
+    storage.pack(source, static_cast<const std::byte*>(scales), static_cast<std::byte*>(to));
+  else
+    storage.unpack(source, static_cast<std::byte*>(to), static_cast<std::byte*>(scales));
 }
 
 void HostKernel::dequantize(const qj_dequantize_args& args, qj_stream /*stream*/) const {
   const std::int64_t rows = args.rows ? args.row_count : problem_.n;
   const std::int64_t value_bytes = bytes_of(problem_.output);
+  const Rows weights = Storage(problem_).rows(args.weights, args.weight_scales, 0, 0);
   const int slices = slices_for(pool_, std::min(rows, kMaxExtent) * problem_.k * value_bytes);
   pool_.run(slices, [&](int slice) {
     const Interval share = share_of(rows, slice, slices);
@@ -40,14 +46,18 @@ void HostKernel::dequantize(const qj_dequantize_args& args, qj_stream /*stream*/
         std::memset(y, 0, problem_.k * value_bytes);
         continue;
       }
-      const DequantizeArgs call{args.weights, y, args.multiplier ? *args.multiplier : 1};
-      dequantize_(&call, row, row + 1, 0, 0);
+      const DequantizeArgs call{weights, y, args.multiplier ? *args.multiplier : 1};
+      entry_(&call, row, row + 1, 0, 0);
     }
   });
 }
 
-void HostKernel::quantize(const qj_quantize_args& /*args*/, qj_stream /*stream*/) const {
-  throw std::logic_error("the CPU has no quantizer yet");
+void HostKernel::quantize(const qj_quantize_args& args, qj_stream /*stream*/) const {
+  const QuantizeArgs call{args.x,
+                          args.x_stride * bytes_of(problem_.input),
+                          {args.y, args.y_stride, 0, {args.y_scales, problem_.output_scales()}}};
+  const int slices = slices_for(pool_, args.tokens * problem_.k * 4);
+  pool_.run(slices, [&](int slice) { write_share(entry_, &call, args.tokens, problem_.k, slice, slices); });
 }
 
 }  // namespace qj::host

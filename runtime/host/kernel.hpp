@@ -17,7 +17,7 @@ class HostKernel final : public Kernel {
   HostKernel(const Request& request, const Isa& isa, const ThreadPool& pool, const FindEntry& find);
 
   [[nodiscard]] std::size_t packed_bytes() const override {
-    return problem_.format != nullptr ? problem_.weight_bytes() : 0;
+    return problem_.format != nullptr ? Storage(problem_).packed_bytes() : 0;
   }
   [[nodiscard]] std::size_t workspace_bytes(std::int64_t max_tokens) const override {
     return matmul_ ? matmul_->workspace_bytes(max_tokens) : 0;
@@ -36,7 +36,7 @@ class HostKernel final : public Kernel {
   Problem problem_;
   const ThreadPool& pool_;
   std::unique_ptr<const Matmul> matmul_;
-  Entry dequantize_ = nullptr;
+  Entry entry_ = nullptr;  // to quantize or dequantize
 };
 
 }  // namespace qj::host

@@ -6,17 +6,32 @@
 #include <utility>
 
 #include "codegen/host/steps.hpp"
+#include "codegen/siblings.hpp"
 #include "runtime/gate_formula.hpp"
 
 namespace qj::host {
 namespace {
 
-Variants choose_variants(const Request& request, const Isa& isa) {
-  const int few = few_tokens(request.problem);
-  const auto plan = [&](int tokens) {
-    return choose_plan(request.problem, isa, tokens, request.preferences, request.plan);
+std::array<std::string, 2> plan_lines(const Request& request, const Isa& isa) {
+  const auto line = [&](int tokens) {
+    return choose_plan(request.problem, isa, tokens, request.preferences, request.plan).text();
   };
-  return {{plan(few), plan(few + 1)}, few};
+  const int few = few_tokens(request.problem);
+  return {line(few), line(few + 1)};
+}
+
+/// An output has the plans that it would have alone, and so the same bits. A plan's words describe the first weight,
+/// so what they ask of the others is its family.
+Shape shape_of(const Problem& own, const Request& request, const Isa& isa) {
+  const std::vector<Plan> lines = candidates(request.problem, isa, 1, request.preferences);
+  const auto is_wanted = [&](const Plan& plan) {
+    return plan_matches(std::ranges::find(lines, plan.family, &Plan::family)->text(), request.plan);
+  };
+  const auto plan = [&](int tokens) {
+    const std::vector<Plan> plans = candidates(own, isa, tokens, request.preferences);
+    return is_wanted(plans.front()) ? plans.front() : plans.back();
+  };
+  return {own, {plan(few_tokens(own)), plan(few_tokens(own) + 1)}};
 }
 
 }  // namespace
@@ -24,7 +39,11 @@ Variants choose_variants(const Request& request, const Isa& isa) {
 /// One call's arguments, and the stages that run on them.
 class Matmul::Launch {
  public:
-  Launch(const Matmul& matmul, const qj_matmul_args& args) : matmul_(matmul), args_(args) {}
+  Launch(const Matmul& matmul, const qj_matmul_args& args) : matmul_(matmul), args_(args) {
+    sides_[0] = {args.weights, args.y, args.y_stride, args.bias, args.multiplier, args.weight_scales, args.y_scales};
+    sides_[1] = {args.up_weights, nullptr, 0, args.up_bias, args.up_multiplier, args.up_scales, nullptr};
+    std::copy_n(args.siblings, problem_.siblings.size(), &sides_[1]);
+  }
 
   void run(int stage, int slice, int slices) const {
     if (stage == 0) prepare(slice, slices);
@@ -34,19 +53,21 @@ class Matmul::Launch {
 
   /// About how many bytes a stage reads or writes.
   [[nodiscard]] std::int64_t bytes(int stage) const {
-    if (stage == 0) return inputs_ * problem_.k * 4;
+    if (stage == 0) return inputs_ * problem_.k * 4 * std::ssize(matmul_.conversions_);
     if (stage == 2) return problem_.combine ? slots_ * problem_.n * 4 : 0;
     // A tile of tokens takes about as long as one pass over a matrix. The cap keeps the product within 64 bits.
-    const std::int64_t tiles = ceil_div(slots_, matmul_.variants_.plans[0].tokens);
+    const std::int64_t tiles = ceil_div(slots_, matmul_.shapes_[0].plans[0].tokens);
     const std::int64_t passes = std::max(tiles, std::min<std::int64_t>(slots_, problem_.experts));
-    return std::min<std::int64_t>(passes, kPanelTokens) * problem_.n *
-           (matmul_.sides_[0].row_bytes + matmul_.sides_[1].row_bytes);
+    std::int64_t weights = 0;
+    for (std::size_t side = 0; side < matmul_.sides_.size(); ++side)
+      weights += matmul_.shapes_[problem_.gated() ? 0 : side].n * matmul_.sides_[side].storage.row_bytes();
+    return std::min<std::int64_t>(passes, kPanelTokens) * weights;
   }
 
  private:
   /// Of one side of one expert.
   struct Matrix {
-    const std::byte* weights;
+    Rows weights;
     const float* bias;
     float multiplier;
   };
@@ -57,20 +78,26 @@ class Matmul::Launch {
   }
 
   [[nodiscard]] bool is_expert(std::int32_t id) const { return id >= 0 && id < problem_.experts; }
-  [[nodiscard]] Output y() const { return {args_.y, args_.y_stride * bytes_of(problem_.output), args_.beta != 0}; }
+
+  [[nodiscard]] gpu::ScaleOrder y_order(int output) const {
+    return {Problem::scale_columns(matmul_.shapes_[output].n), problem_.tiled_output_scales};
+  }
+
+  [[nodiscard]] Output y(int output) const {
+    const qj_sibling_args& own = sides_[output];
+    return {own.y, own.y_stride * bytes_of(problem_.output), args_.beta != 0, {own.y_scales, y_order(output)}};
+  }
 
   [[nodiscard]] Matrix matrix(int side, std::int64_t expert) const {
-    const bool is_second = side == 1 && !problem_.fused_weight;
-    const std::int64_t row = expert * problem_.matrix_rows() + (problem_.fused_weight ? side * problem_.n : 0);
-    const void* weights = is_second ? args_.up_weights : args_.weights;
-    const float* bias = is_second ? args_.up_bias : args_.bias;
-    const float* multiplier = is_second ? args_.up_multiplier : args_.multiplier;
-    return {static_cast<const std::byte*>(weights) + row * matmul_.sides_[side].row_bytes, bias ? bias + row : nullptr,
-            multiplier ? multiplier[expert] : 1};
+    const qj_sibling_args& own = sides_[problem_.fused_weight ? 0 : side];
+    const std::int64_t row = problem_.fused_weight ? side * problem_.n : 0;
+    return {matmul_.sides_[side].storage.rows(own.weights, own.weight_scales, expert, row),
+            own.bias ? own.bias + expert * problem_.matrix_rows() + row : nullptr,
+            own.multiplier ? own.multiplier[expert] : 1};
   }
 
   [[nodiscard]] const std::byte* first_row(int side, const Piece& piece) const {
-    return matrix(side, piece.matrix).weights + piece.rows.first * matmul_.sides_[side].row_bytes;
+    return matrix(side, piece.matrix).weights.blocks + piece.rows.first * matmul_.sides_[side].storage.row_bytes();
   }
 
   // Stage 0.
@@ -78,11 +105,13 @@ class Matmul::Launch {
     if (problem_.experts > 0 && slice == 0) group_by_expert();
     if (problem_.experts > 0 && !problem_.combine && args_.beta == 0) zero_idle_slots(share_of(slots_, slice, slices));
     const Interval inputs = share_of(inputs_, slice, slices);
-    for (int side = 0; side < matmul_.sides(); ++side) {
-      if (matmul_.sides_[side].input_bytes == 0) continue;
-      const ActivationsArgs call{args_.x, args_.x_stride * bytes_of(problem_.input), at<void>(layout_.records[side]),
+    for (std::size_t i = 0; i < matmul_.conversions_.size(); ++i) {
+      const ActivationsArgs call{args_.x,
+                                 args_.x_stride * bytes_of(problem_.input),
+                                 {args_.x_scales, problem_.input_scales()},
+                                 at<void>(layout_.records[i]),
                                  inputs_};
-      matmul_.sides_[side].activations(&call, 0, 0, inputs.first, inputs.end);
+      matmul_.conversions_[i].entry(&call, 0, 0, inputs.first, inputs.end);
     }
   }
 
@@ -102,9 +131,14 @@ class Matmul::Launch {
   }
 
   void zero_idle_slots(Interval slots) const {
-    for (std::int64_t slot = slots.first; slot < slots.end; ++slot)
-      if (!is_expert(args_.ids[slot]))
-        std::memset(static_cast<std::byte*>(args_.y) + slot * y().stride, 0, problem_.n * bytes_of(problem_.output));
+    const gpu::BlockScales<gpu::u8> scales{static_cast<gpu::u8*>(args_.y_scales), y_order(0)};
+    const int value_bytes = bytes_of(problem_.output);
+    for (std::int64_t slot = slots.first; slot < slots.end; ++slot) {
+      if (is_expert(args_.ids[slot])) continue;
+      std::memset(static_cast<std::byte*>(args_.y) + slot * args_.y_stride * value_bytes, 0, problem_.n * value_bytes);
+      for (int column = 0; problem_.scaled_output() && column < scales.order.columns; ++column)
+        scales.at(static_cast<int>(slot), column) = 0;
+    }
   }
 
   // Stage 1. It is never inlined, so that a plain matmul's stack holds the sums of one side only.
@@ -118,45 +152,53 @@ class Matmul::Launch {
                           .sums_stride = 0,
                           .formula = kSides == 2 ? gate_formula(problem_, args_) : gpu::GateFormula{},
                           .places = is_routed ? at<std::int64_t>(layout_.places) : nullptr,
-                          .output = problem_.combine ? Output{at<float>(layout_.slots), problem_.n * 4, 0} : y()};
+                          .output = {}};
 
-    Schedule schedule(matmul_.variants_, problem_.n, starts, slice, slices);
+    Schedule schedule(matmul_.shapes_, starts, slice, slices);
     for (std::optional<Piece> next = schedule.next(); next;) {
       const Piece piece = *std::exchange(next, schedule.next());
-      const auto call = [&](Entry entry, const auto& args) {
-        entry(&args, piece.rows.first, piece.rows.end, piece.tokens.first, piece.tokens.end);
-      };
-      epilogue.sums_stride = piece.stride * 4;
-      for (int side = 0; side < kSides; ++side) {
-        const Matrix own = matrix(side, piece.matrix);
-        const std::byte* ahead = side + 1 < kSides ? first_row(side + 1, piece) : first_row(0, next.value_or(piece));
-        call(matmul_.sides_[side].multiply[piece.variant],
-             MultiplyArgs{own.weights, ahead, at<void>(layout_.records[side]), inputs_,
-                          at<std::int64_t>(layout_.sources), sums[side].data(), epilogue.sums_stride});
-        epilogue.projections[side] = {sums[side].data(), own.bias, own.multiplier};
+      const Piece following = next.value_or(piece);
+      for (int i = 0; i < kSides; ++i) {
+        const std::byte* ahead = i + 1 < kSides ? first_row(i + 1, piece) : first_row(following.output, following);
+        epilogue.projections[i] = project(piece.output + i, piece, ahead, sums[i].data());
       }
-      call(matmul_.epilogue_, epilogue);
+      epilogue.sums_stride = piece.stride * 4;
+      epilogue.output = problem_.combine ? Output{at<float>(layout_.slots), problem_.n * 4, 0} : y(piece.output);
+      matmul_.epilogue_(&epilogue, piece.rows.first, piece.rows.end, piece.tokens.first, piece.tokens.end);
     }
   }
 
-  // Stage 2. Slices take runs of rows, so that one token is shared out too.
+  /// Leaves one side's sums of a piece. It is one call, unless a block of MXFP8 output takes several narrow panels.
+  Projection project(int index, const Piece& piece, const std::byte* ahead, float* sums) const {
+    const Side& side = matmul_.sides_[index];
+    const Matrix own = matrix(index, piece.matrix);
+    const Plan& plan = matmul_.shapes_[piece.output].plans[piece.variant];
+    const std::int64_t most = plan.family == Family::panel ? plan.rows : piece.rows.size();
+    for (std::int64_t row = piece.rows.first; row < piece.rows.end; row += most) {
+      const std::int64_t end = std::min(row + most, piece.rows.end);
+      const MultiplyArgs call{
+          .weights = own.weights,
+          .next_weights = end < piece.rows.end ? own.weights.blocks + end * side.storage.row_bytes() : ahead,
+          .records = at<void>(layout_.records[side.conversion]),
+          .inputs = inputs_,
+          .sources = at<std::int64_t>(layout_.sources),
+          .sums = sums + (row - piece.rows.first),
+          .sums_stride = piece.stride * 4};
+      side.multiply[piece.variant](&call, row, end, piece.tokens.first, piece.tokens.end);
+    }
+    return {sums, own.bias, own.multiplier};
+  }
+
+  // Stage 2.
   void combine(int slice, int slices) const {
     const CombineArgs call{
-        at<float>(layout_.slots), args_.ids, args_.slot_weights, problem_.experts, problem_.top_k, problem_.n, y()};
-    const std::int64_t runs = ceil_div(problem_.n, kRun);
-    for (Interval left = share_of(args_.tokens * runs, slice, slices); left.size() > 0;) {
-      const std::int64_t token = left.first / runs;
-      const std::int64_t run = left.first % runs;
-      const std::int64_t count = std::min(left.size(), runs - run);
-      matmul_.combine_(&call, run * kRun, std::min((run + count) * kRun, problem_.n), token, token + 1);
-      left.first += count;
-    }
+        at<float>(layout_.slots), args_.ids, args_.slot_weights, problem_.experts, problem_.top_k, problem_.n, y(0)};
+    write_share(matmul_.combine_, &call, args_.tokens, problem_.n, slice, slices);
   }
-
-  static constexpr int kRun = kCacheLine / 2;  // rows that fill a line of the narrowest output
 
   const Matmul& matmul_;
   const qj_matmul_args& args_;
+  std::array<qj_sibling_args, kMostSides> sides_{};
   const Problem& problem_ = matmul_.problem_;
   Layout layout_ = matmul_.layout(args_.tokens);
   std::int64_t slots_ = args_.tokens * problem_.slots();
@@ -165,27 +207,30 @@ class Matmul::Launch {
 
 Matmul::Matmul(const Request& request, const Isa& isa, const FindEntry& find)
     : problem_(request.problem),
-      variants_(choose_variants(request, isa)),
-      plan_lines_{variants_.plans[0].text(), variants_.plans[1].text()},
+      plan_lines_(plan_lines(request, isa)),
       epilogue_(find(epilogue_program(problem_, isa))),
       combine_(problem_.combine ? find(combine_program(problem_, isa)) : nullptr) {
-  std::string converted;  // the name of the program whose records are there already
-  for (int index = 0; index < sides(); ++index) {
-    Problem own = problem_;
-    if (index == 1) own.format = problem_.up_format;
-    Side& side = sides_[index];
-    side.row_bytes = own.row_bytes();
-    if (const Program activations = activations_program(own, isa, request.preferences.int8);
-        activations.name != converted) {
-      const Steps steps(*own.format, own.k, isa, request.preferences.int8);
-      side.input_bytes = steps.count() * steps.record_bytes();
-      side.activations = find(activations);
-      converted = activations.name;
-    }
-    std::ranges::transform(variants_.plans, side.multiply.begin(), [&](const Plan& plan) {
-      return find(multiply_program(own, isa, plan.family, request.preferences));
-    });
+  for (Problem& own : each_alone(problem_)) {
+    shapes_.push_back(shape_of(own, request, isa));
+    add_side(own, isa, request.preferences, find);
+    if (!own.gated()) continue;
+    own.format = own.up_format;
+    add_side(own, isa, request.preferences, find);
   }
+}
+
+void Matmul::add_side(const Problem& own, const Isa& isa, const Preferences& preferences, const FindEntry& find) {
+  const Program activations = activations_program(own, isa, preferences.int8);
+  const std::size_t conversion =
+      std::ranges::find(conversions_, activations.name, &Conversion::name) - conversions_.begin();
+  if (conversion == conversions_.size()) {
+    const Steps steps(*own.format, own.k, isa, preferences.int8);
+    conversions_.push_back({activations.name, find(activations), steps.count() * steps.record_bytes()});
+  }
+  const auto multiply = [&](int variant) {
+    return find(multiply_program(own, isa, shapes_.back().plans[variant].family, preferences));
+  };
+  sides_.push_back({Storage(own), conversion, {multiply(0), multiply(1)}});
 }
 
 // There is room for a row of x in each slot, since only a launch says whether it has them.
@@ -195,8 +240,7 @@ Matmul::Layout Matmul::layout(std::int64_t tokens) const {
   const auto take = [&](std::size_t bytes) {
     return std::exchange(layout.end, layout.end + round_up(bytes, kCacheLine));
   };
-  for (int side = 0; side < sides(); ++side)
-    if (sides_[side].input_bytes > 0) layout.records[side] = take(count * sides_[side].input_bytes);
+  for (std::size_t i = 0; i < conversions_.size(); ++i) layout.records[i] = take(count * conversions_[i].input_bytes);
   if (problem_.experts == 0) return layout;
   layout.starts = take((problem_.experts + 1) * sizeof(std::int64_t));
   layout.places = take(count * sizeof(std::int64_t));
@@ -211,7 +255,7 @@ std::size_t Matmul::workspace_bytes(std::int64_t tokens) const {
 }
 
 const std::string& Matmul::plan(std::int64_t tokens) const {
-  return plan_lines_[variants_.index(tokens_per_matrix(problem_, tokens))];
+  return plan_lines_[shapes_[0].variant(tokens_per_matrix(problem_, tokens))];
 }
 
 void Matmul::run(const qj_matmul_args& args, const ThreadPool& pool) const {

@@ -1,13 +1,15 @@
-// A matmul on the CPU, dense or with experts, plain or gated: its programs, its workspace and its three stages.
+// A matmul on the CPU, of any kind: its programs, its workspace and its three stages.
 #pragma once
 
 #include <array>
 #include <functional>
 #include <string>
+#include <vector>
 
 #include "codegen/host/program.hpp"
 #include "runtime/backend.hpp"
 #include "runtime/host/schedule.hpp"
+#include "runtime/host/storage.hpp"
 
 namespace qj::host {
 
@@ -25,29 +27,39 @@ class Matmul {
   void run_slice(const qj_matmul_args& args, int stage, int slice, int slices) const;
 
  private:
-  /// What multiplies by one weight: the only one, the gate or the up.
+  static constexpr int kMostSides = 1 + QJ_MAX_SIBLINGS;
+
+  /// What writes one form of the activations.
+  struct Conversion {
+    std::string name;
+    Entry entry;
+    std::int64_t input_bytes;  // of records, for a row of x
+  };
+
+  /// What multiplies by one weight.
   struct Side {
-    std::int64_t row_bytes = 0;
-    std::int64_t input_bytes = 0;  // of records, for a row of x; none if up reads the gate's
-    Entry activations = nullptr;
-    std::array<Entry, 2> multiply{};  // for each variant
+    Storage storage;
+    std::size_t conversion;
+    std::array<Entry, 2> multiply;  // for each variant
   };
 
   /// Offsets into the workspace.
   struct Layout {
-    std::array<std::size_t, 2> records;  // of each side
+    std::array<std::size_t, kMostSides> records;  // of each conversion
     std::size_t starts, places, sources, slots, end;
   };
 
   class Launch;
 
-  [[nodiscard]] int sides() const { return problem_.gated() ? 2 : 1; }
+  /// Of the first weight of `own`, with the plans of the last output.
+  void add_side(const Problem& own, const Isa& isa, const Preferences& preferences, const FindEntry& find);
   [[nodiscard]] Layout layout(std::int64_t tokens) const;
 
   Problem problem_;
-  Variants variants_;
   std::array<std::string, 2> plan_lines_;
-  std::array<Side, 2> sides_;
+  std::vector<Shape> shapes_;  // of each output
+  std::vector<Side> sides_;    // gate and up, or one for each output
+  std::vector<Conversion> conversions_;
   Entry epilogue_;
   Entry combine_;
 };

@@ -11,8 +11,11 @@ constexpr std::int64_t kLeastSliceBytes = 64 << 10;
 constexpr int kSlicesPerThread = 4;
 /// With fewer tokens than this, decoding a panel takes a large part of the time.
 constexpr int kLeastBatch = 32;
-/// Measured: fetching and decoding a row takes about as long as multiplying it by this many tokens.
+/// Measured: fetching and decoding a row takes about as long as multiplying it by this many tokens in int8, or by one
+/// for each bit of a weight if that is more.
 constexpr int kDecodingCost = 8;
+/// Measured: how much longer a token takes in f32.
+constexpr int kFloatCost = 3;
 
 }  // namespace
 
@@ -26,34 +29,60 @@ Interval share_of(std::int64_t count, int slice, int slices) {
   return {start(slice), start(slice + 1)};
 }
 
-Schedule::Schedule(const Variants& variants, std::int64_t n, std::span<const std::int64_t> starts, int slice,
-                   int slices)
-    : variants_(variants), n_(n), starts_(starts), slices_(slices) {
-  std::int64_t total = 0;
-  for (std::int64_t matrix = 0; matrix + 1 < std::ssize(starts); ++matrix) {
-    const Units units = units_of(matrix);
-    total += units.count * units.cost;
+void write_share(Entry entry, const void* args, std::int64_t tokens, std::int64_t rows, int slice, int slices) {
+  constexpr int kRun = kCacheLine;  // rows that fill a line of the narrowest output
+  const std::int64_t runs = ceil_div(rows, kRun);
+  for (Interval left = share_of(tokens * runs, slice, slices); left.size() > 0;) {
+    const std::int64_t token = left.first / runs;
+    const std::int64_t run = left.first % runs;
+    const std::int64_t count = std::min(left.size(), runs - run);
+    entry(args, run * kRun, std::min((run + count) * kRun, rows), token, token + 1);
+    left.first += count;
   }
+}
+
+Shape::Shape(const Problem& problem, const std::array<Plan, 2>& its_plans)
+    : plans(its_plans),
+      few_tokens(host::few_tokens(problem)),
+      n(problem.n),
+      block(problem.scaled_output() ? gpu::kScaledCodes : 1),
+      decoding_cost(std::max(kDecodingCost, 8 * problem.format->block_bytes / problem.format->block_weights)) {}
+
+Schedule::Schedule(std::span<const Shape> shapes, std::span<const std::int64_t> starts, int slice, int slices)
+    : shapes_(shapes), starts_(starts), slices_(slices) {
+  for (const Shape& shape : shapes) all_rows_ += shape.n;
+  std::int64_t total = 0;
+  for (const Shape& shape : shapes)
+    for (std::int64_t matrix = 0; matrix + 1 < std::ssize(starts); ++matrix) {
+      const Units units = units_of(shape, matrix);
+      total += units.count * units.cost;
+    }
   costs_ = share_of(total, slice, slices);
 }
 
-Schedule::Units Schedule::units_of(std::int64_t matrix) const {
+Schedule::Units Schedule::units_of(const Shape& shape, std::int64_t matrix) const {
   const std::int64_t tokens = starts_[matrix + 1] - starts_[matrix];
   if (tokens == 0) return {};
-  const int variant = variants_.index(tokens);
-  const Plan& plan = variants_.plans[variant];
-  const std::int64_t tiles = ceil_div(n_, plan.rows);
+  const int variant = shape.variant(tokens);
+  const Plan& plan = shape.plans[variant];
+  const int rows = round_up(plan.rows, shape.block);
+  const std::int64_t tiles = ceil_div(shape.n, rows);
   // Batches are of one size, and where rows are few, they are small enough to give every slice some work.
-  const std::int64_t slices = slices_ * tokens / starts_.back();
+  const std::int64_t slices = slices_ * tokens / starts_.back() * shape.n / all_rows_;
   const std::int64_t wanted = std::max(ceil_div(tokens, kPanelTokens), std::min(slices / tiles, tokens / kLeastBatch));
   const std::int64_t batch = std::min(round_up(ceil_div(tokens, wanted), plan.tokens), tokens);
-  return {variant, tiles, batch, tiles * ceil_div(tokens, batch), plan.rows * (batch + kDecodingCost)};
+  const std::int64_t cost = rows * (batch * (plan.int8 ? 1 : kFloatCost) + shape.decoding_cost);
+  return {variant, rows, tiles, batch, tiles * ceil_div(tokens, batch), cost};
 }
 
 std::optional<Piece> Schedule::next() {
   while (left_.size() == 0) {
     if (costs_.end <= 0) return std::nullopt;
-    units_ = units_of(++matrix_);
+    if (++matrix_ + 1 == std::ssize(starts_)) {
+      matrix_ = 0;
+      ++output_;
+    }
+    units_ = units_of(shapes_[output_], matrix_);
     if (units_.count == 0) continue;
     // A unit belongs to the slice in whose share it begins.
     const std::int64_t whole = units_.count * units_.cost;
@@ -64,17 +93,19 @@ std::optional<Piece> Schedule::next() {
     costs_ = {costs_.first - whole, costs_.end - whole};
   }
 
-  const Plan& plan = variants_.plans[units_.variant];
+  const Shape& shape = shapes_[output_];
   const std::int64_t tile = left_.first % units_.tiles;
   const std::int64_t token = starts_[matrix_] + left_.first / units_.tiles * units_.batch;
-  const std::int64_t most = plan.family == Family::panel ? 1 : kPieceSums / units_.batch / plan.rows;
+  const std::int64_t most =
+      shape.plans[units_.variant].family == Family::panel ? 1 : kPieceSums / units_.batch / units_.rows;
   const std::int64_t tiles = std::min({most, left_.size(), units_.tiles - tile});
   left_.first += tiles;
-  return Piece{.matrix = matrix_,
-               .rows = {tile * plan.rows, std::min((tile + tiles) * plan.rows, n_)},
+  return Piece{.output = output_,
+               .matrix = matrix_,
+               .rows = {tile * units_.rows, std::min((tile + tiles) * units_.rows, shape.n)},
                .tokens = {token, std::min(token + units_.batch, starts_[matrix_ + 1])},
                .variant = units_.variant,
-               .stride = tiles * plan.rows};
+               .stride = tiles * units_.rows};
 }
 
 }  // namespace qj::host

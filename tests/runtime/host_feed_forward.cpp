@@ -265,8 +265,9 @@ TEST_CASE("Every level's activation is within two ulps, and passes NaN on", "[ho
 TEST_CASE("Slices cover each result once, and share the work evenly under any routing", "[host][experts]") {
   const Format& format = *find_format("Q4_K");
   const Isa& isa = isa_levels().back();
-  const Variants variants{{plan_of(Family::stream, format, isa, {}), plan_of(Family::panel, format, isa, {})}, 4};
   constexpr std::int64_t kRows = 2050;
+  const std::array shapes{Shape({.format = &format, .k = 256, .n = kRows},
+                                {plan_of(Family::stream, format, isa, {}), plan_of(Family::panel, format, isa, {})})};
   constexpr int kSlices = 8;
   const std::vector<std::vector<std::int64_t>> routings{
       {0, 1, 0, 0}, {1, 1, 0, 1}, {0, 0, 700}, {300, 1, 0, 2, 40, 5}, {0, 0}};
@@ -278,7 +279,7 @@ TEST_CASE("Slices cover each result once, and share the work evenly under any ro
     std::int64_t rows_read = 0;
     for (int slice = 0; slice < kSlices; ++slice) {
       std::int64_t results = 0;
-      Schedule schedule(variants, kRows, starts, slice, kSlices);
+      Schedule schedule(shapes, starts, slice, kSlices);
       while (const std::optional<Piece> piece = schedule.next()) {
         REQUIRE((piece->tokens.first >= starts[piece->matrix] && piece->tokens.end <= starts[piece->matrix + 1]));
         REQUIRE(piece->stride * piece->tokens.size() <= kPieceSums);

@@ -71,7 +71,8 @@ struct Matmul {
                 .y_stride = problem.n,
                 .bias = bias.data(),
                 .beta = 1,
-                .multiplier = &multiplier},
+                .multiplier = &multiplier,
+                .weight_scales = weights.data() + problem.weight_bytes()},
                slices);
     return y;
   }
@@ -99,7 +100,7 @@ struct Matmul {
   Problem problem;
   std::int64_t tokens;
   float multiplier = -0.75F;
-  Bytes weights = Bytes(problem.n * problem.row_bytes());
+  Bytes weights = Bytes(problem.format->bytes(problem.n * problem.k));
   Bytes x = Bytes(tokens * problem.k * bytes_of(problem.input));
   Bytes old_y = Bytes(tokens * problem.n * bytes_of(problem.output));
   std::vector<float> bias = std::vector<float>(problem.n);
@@ -108,7 +109,8 @@ struct Matmul {
 /// How many values differ from the reference's, rounded to the output type.
 int count_misdecoded(const Kernel& kernel, const Problem& problem, const Bytes& weights, float multiplier = 1) {
   Bytes y(problem.k * problem.n * bytes_of(problem.output));
-  kernel.dequantize({sizeof(qj_dequantize_args), weights.data(), y.data(), problem.k, nullptr, 0, &multiplier},
+  kernel.dequantize({sizeof(qj_dequantize_args), weights.data(), y.data(), problem.k, nullptr, 0, &multiplier,
+                     weights.data() + problem.weight_bytes()},
                     nullptr);
   int wrong = 0;
   std::int64_t i = 0;
@@ -169,9 +171,9 @@ TEST_CASE("Every level decodes any bits as the reference does", "[host]") {
       const Problem& problem = requests[i].problem;
       const Format& format = *problem.format;
       INFO(device->info().target << ": " << describe(problem));
-      Bytes weights(kernels[i]->packed_bytes());
+      Bytes weights(format.bytes(problem.n * problem.k));
       std::ranges::generate(weights, [&] { return static_cast<std::byte>(random.bits()); });
-      if (format.scale) {  // every value of its top byte, and so both zeros and both infinities
+      if (format.scale && !format.scales_apart) {  // every value of its top byte, and so both zeros and both infinities
         const Field& scales = format.field(format.scale->real.field);
         for (std::int64_t top = 0; top < 256; ++top)
           FieldAccess(scales).write(byte_at(weights, top * format.block_bytes), 0, top << (scales.width() - 8));

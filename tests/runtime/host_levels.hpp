@@ -43,6 +43,10 @@ inline std::vector<std::shared_ptr<Device>> every_level() {
   return devices;
 }
 
+inline std::unique_ptr<Kernel> prepare(Device& device, const Request& request) {
+  return std::move(device.prepare(std::span(&request, 1)).front());
+}
+
 inline qj_type public_type(FloatType type) { return test::kTypes.at(static_cast<std::size_t>(type)); }
 inline float element(const Bytes& all, FloatType type, std::int64_t i) {
   return test::load(public_type(type), &all[i * bytes_of(type)]);
