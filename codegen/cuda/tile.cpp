@@ -13,7 +13,7 @@ namespace {
 int choose_tile_k(const Format& format, std::int64_t k) {
   constexpr int kLongest = 256;
   constexpr int kMostBytes = 4608;
-  constexpr int kPaddingShare = 16;  // padding is read like weights, so it may add at most one part in this many
+  constexpr int kPaddingShare = 14;  // padding is read like weights, so it may add at most one part in this many
   int tile_k = kLongest;
   while (tile_k > std::max(gpu::kChunkK, format.block_weights) &&
          (gpu::kTileRows * format.bytes(tile_k) > kMostBytes || (round_up(k, tile_k) - k) * kPaddingShare > k))
