@@ -17,6 +17,7 @@ inline std::vector<Problem> each_alone(Problem problem) {
     all.back().format = format;
     all.back().n = n;
   }
+  for (Problem& own : all) own.tiled_weight_scales = own.tiled_weight_scales && own.format->scales_apart;
   return all;
 }
 

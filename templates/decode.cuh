@@ -78,9 +78,8 @@ template <class Plan>
 using WarpSums = Float2[Plan::kWarps][Plan::kPanelTiles * kTileSums<Plan>];
 
 /// Adds up the warps' sums of a job, and writes them out. A thread takes a pair of rows, of one token.
-template <class Plan>
-QJ_DEVICE void write_job(const MatmulArguments& arguments, const DecodeJob<Plan::kTokens>& job,
-                         const WarpSums<Plan>& sums) {
+template <class Plan, class Arguments>
+QJ_DEVICE void write_job(const Arguments& arguments, const DecodeJob<Plan::kTokens>& job, const WarpSums<Plan>& sums) {
   constexpr bool kScaled = kIsScaled<typename Plan::Out>;
   constexpr int kRun = kScaled ? kScaledCodes / 2 : 1;  // of one token's pairs, in neighbouring threads
   const int count = job.row_tiles * kTileSums<Plan>;
@@ -111,10 +110,12 @@ QJ_DEVICE void write_job(const MatmulArguments& arguments, const DecodeJob<Plan:
 }
 
 /// Plan: In, Out, kK, kTokens, kWarps, kPanelTiles (the most in a panel), kDepth, kGated, kExperts, kThreads and
-/// kSharedBytes.
-template <class Weights, class Plan, template <class, class, int, int> class ColumnsOf, template <class> class JobsOf>
-QJ_DEVICE void decode(const MatmulArguments& arguments, Crew crew = {block_index(), block_count()}) {
+/// kSharedBytes. The arguments are MatmulArguments, or a DealtPart.
+template <class Weights, class Plan, template <class, class, int, int> class ColumnsOf,
+          template <class, class> class JobsOf, class Arguments>
+QJ_DEVICE void decode(const Arguments& arguments, Crew crew = {block_index(), block_count()}) {
   using Columns = ColumnsOf<Weights, typename Plan::In, Plan::kTokens, Plan::kK>;
+  using Jobs = JobsOf<Plan, Arguments>;
   using Ring = WeightRing<typename Weights::Tile, Plan::kDepth>;
   constexpr int kTiles = divide_up(Plan::kK, Weights::kTileK);
   struct Shared {
@@ -122,7 +123,7 @@ QJ_DEVICE void decode(const MatmulArguments& arguments, Crew crew = {block_index
     typename Columns::Storage columns[Plan::kWarps];
     WarpSums<Plan> sums;
     Codebook<Weights> codebook;
-    typename JobsOf<Plan>::Storage jobs;
+    typename Jobs::Storage jobs;
   };
   auto& shared = shared_as<Shared, Plan::kSharedBytes>();
   const EvenPanels& panels = arguments.panels;
@@ -139,7 +140,7 @@ QJ_DEVICE void decode(const MatmulArguments& arguments, Crew crew = {block_index
   const int lane = lane_index();
   Ring ring(shared.rings[warp], arguments.weights, lane);
 
-  JobsOf<Plan> jobs(arguments, shared.jobs, crew);
+  Jobs jobs(arguments, shared.jobs, crew);
   for (bool first = true; !jobs.done(); first = false) {
     const DecodeJob<Plan::kTokens> job = jobs.next();
     const int row_tiles = job.row_tiles << Plan::kGated;

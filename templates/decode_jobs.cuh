@@ -28,12 +28,12 @@ template <class Plan>
 inline constexpr int kBandShift = kIsScaled<typename Plan::Out> ? 1 : 0;
 
 /// The launcher's even panels of bands, each for a tile of tokens, or for one slot.
-template <class Plan>
+template <class Plan, class Arguments>
 class EvenJobs {
  public:
   struct Storage {};
 
-  QJ_DEVICE EvenJobs(const MatmulArguments& arguments, Storage& /*storage*/, Crew crew)
+  QJ_DEVICE EvenJobs(const Arguments& arguments, Storage& /*storage*/, Crew crew)
       : arguments_(arguments), index_(crew.block), blocks_(crew.blocks) {}
 
   [[nodiscard]] QJ_DEVICE bool done() const { return index_ >= arguments_.panels.tiles; }
@@ -61,7 +61,7 @@ class EvenJobs {
   }
 
  private:
-  const MatmulArguments& arguments_;
+  const Arguments& arguments_;
   int index_;
   int blocks_;
 };
@@ -69,7 +69,7 @@ class EvenJobs {
 /// Up to kTokens slots of one expert form a group, and read its weights once between them. Every block forms the same
 /// groups for itself, in much less time than a kernel that routes would take. The groups' bands are then laid end to
 /// end, and cut into equal shares.
-template <class Plan>
+template <class Plan, class Arguments>
 class GroupedJobs {
   static constexpr int kWords = kGroupedSlots / kWarpSize;
 
@@ -82,7 +82,7 @@ class GroupedJobs {
     u8 followers[kGroupedSlots];  // the next slot of the same expert, or else the slot itself
   };
 
-  QJ_DEVICE GroupedJobs(const MatmulArguments& arguments, Storage& storage, Crew crew)
+  QJ_DEVICE GroupedJobs(const Arguments& arguments, Storage& storage, Crew crew)
       : arguments_(arguments), storage_(storage), crew_(crew) {}
 
   /// The whole block calls this.
@@ -176,7 +176,7 @@ class GroupedJobs {
     return count;
   }
 
-  const MatmulArguments& arguments_;
+  const Arguments& arguments_;
   Storage& storage_;
   Crew crew_;
   int first_slot_ = -kGroupedSlots;

@@ -2,6 +2,8 @@
 // gated matmul that cannot fuse is one part for each weight, and a kernel that applies the activation.
 #pragma once
 
+#include <stdexcept>
+#include <string_view>
 #include <vector>
 
 #include "codegen/cuda/program.hpp"
@@ -18,5 +20,18 @@ std::vector<Problem> parts_of(const Problem& problem);
 Problem first_part_of(const Problem& problem);
 /// The kernel that follows the parts.
 Program elementwise_program(const Problem& problem);
+
+/// Plans are listed for the first weight's format, and another's may not have the same. It takes the nearest: a plan's
+/// words go from its family to its details. `plan(words)` throws std::invalid_argument if none has them all.
+template <class MakePlan>
+auto nearest_plan(std::string_view wanted, MakePlan plan) {
+  for (;;) try {
+      return plan(wanted);
+    } catch (const std::invalid_argument&) {
+      if (wanted.empty()) throw;
+      const std::size_t last_word = wanted.rfind(' ');
+      wanted = wanted.substr(0, last_word != std::string_view::npos ? last_word : 0);
+    }
+}
 
 }  // namespace qj::cuda

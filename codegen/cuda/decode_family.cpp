@@ -1,4 +1,5 @@
-// Plans for templates/decode.cuh.
+#include "codegen/cuda/decode_family.hpp"
+
 #include <fmt/format.h>
 
 #include <algorithm>
@@ -7,14 +8,10 @@
 
 #include "codegen/cuda/decoder/decoder.hpp"
 #include "codegen/cuda/experts.hpp"
-#include "codegen/cuda/plan.hpp"
-#include "codegen/cuda/source.hpp"
 #include "templates/arguments.cuh"
 
 namespace qj::cuda {
 namespace {
-
-constexpr int kMostWarps = 16;
 
 struct Parameters {
   int tokens;  // to a block
@@ -42,7 +39,7 @@ Columns columns_of(const Workload& workload, const Decoder& decoder, Arithmetic 
   return {"TokenColumns", 2 * tokens * k + 8 * 16, 0};  // eight padded sections
 }
 
-class DecodePlan final : public Plan {
+class DecodePlan final : public DecodeLoop {
  public:
   DecodePlan(const Workload& workload, Decoder decoder, Parameters parameters)
       : workload_(workload),
@@ -58,25 +55,25 @@ class DecodePlan final : public Plan {
     return fmt::format("decode_{}_k{}_t{}_{}", decoder_.name, workload_.problem.k, p_.tokens, name_of(p_.with));
   }
 
-  [[nodiscard]] Program program() const override {
+  [[nodiscard]] KernelText kernel_text() const override {
     const Problem& problem = workload_.problem;
     const int threads = p_.warps * gpu::kWarpSize;
-    return assemble({.name = kernel_name() + variant_suffix(workload_.problem),
-                     .header = "decode.cuh",
-                     .definitions = decoder_.source,
-                     .plan = variant_constants(workload_.problem) + element_alias("In", problem.input) +
-                             element_alias("Out", problem.output) +
-                             constants({{"kK", static_cast<int>(problem.k)},
-                                        {"kTokens", p_.tokens},
-                                        {"kWarps", p_.warps},
-                                        {"kPanelTiles", p_.panel},
-                                        {"kDepth", p_.depth}}),
-                     .function = fmt::format("decode<Weights, Plan, {}, {}>", columns_.name,
-                                             grouped() ? "GroupedJobs" : "EvenJobs"),
-                     .arguments = "MatmulArguments",
-                     .threads = threads,
-                     .registers = registers_for(p_.warps),
-                     .shared_bytes = workload_.shared_bytes(p_.with)});
+    return {
+        .name = kernel_name() + variant_suffix(workload_.problem),
+        .header = "decode.cuh",
+        .definitions = decoder_.source,
+        .plan = variant_constants(workload_.problem) + element_alias("In", problem.input) +
+                element_alias("Out", problem.output) +
+                constants({{"kK", static_cast<int>(problem.k)},
+                           {"kTokens", p_.tokens},
+                           {"kWarps", p_.warps},
+                           {"kPanelTiles", p_.panel},
+                           {"kDepth", p_.depth}}),
+        .function = fmt::format("decode<Weights, Plan, {}, {}>", columns_.name, grouped() ? "GroupedJobs" : "EvenJobs"),
+        .arguments = "MatmulArguments",
+        .threads = threads,
+        .registers = registers_for(p_.warps),
+        .shared_bytes = workload_.shared_bytes(p_.with)};
   }
 
   [[nodiscard]] Needs needs() const override { return {}; }
@@ -170,7 +167,7 @@ class DecodePlan final : public Plan {
                            ? gpu::kTileRows * kMmaColumns * workload_.tile.k() / workload_.card.products.f16
                            : 0;
     // Fewer warps leave more gaps.
-    return overlapped(issue * std::sqrt(static_cast<double>(kMostWarps) / p_.warps), mma, 3);
+    return overlapped(issue * std::sqrt(static_cast<double>(kMostDecodeWarps) / p_.warps), mma, 3);
   }
 
   const Workload& workload_;
@@ -180,15 +177,16 @@ class DecodePlan final : public Plan {
 };
 
 /// A block has its multiprocessor to itself, and shares out all its registers and shared memory.
-std::optional<Parameters> fit_block(const Workload& workload, const Decoder& decoder, Arithmetic with, int tokens) {
+std::optional<Parameters> fit_block(const Workload& workload, const Decoder& decoder, Arithmetic with, int tokens,
+                                    int most_warps = kMostDecodeWarps) {
   // Enough to keep memory busy while a warp works on a tile. More makes every other access wait longer.
   const double rings_bytes = std::min(112 << 10, workload.shared_bytes(with) / 2);
   constexpr int kLeastPanel = 4;  // tiles of rows that share each conversion of activations
   const bool asynchronous = workload.architecture.has().async_copies;
-  for (const int warps : {kMostWarps, 12, 8, 4}) {
+  for (const int warps : {kMostDecodeWarps, 12, 8, 4}) {
     // Four tokens' activations take more registers than 16 warps can have, and so does a large tile on its way.
     const int registers = (tokens < 4 ? 104 : 136) + (asynchronous ? 0 : decoder.tile_bytes / 100);
-    if (registers * warps * gpu::kWarpSize > kRegistersPerProcessor) continue;
+    if (warps > most_warps || registers * warps * gpu::kWarpSize > kRegistersPerProcessor) continue;
     const int depth =
         asynchronous ? std::max(static_cast<int>(std::lround(rings_bytes / (warps * decoder.tile_bytes))), 2) : 1;
     const int columns_bytes = columns_of(workload, decoder, with, tokens).bytes;
@@ -232,6 +230,13 @@ Plans candidates(const Workload& workload) {
 }
 
 }  // namespace
+
+std::unique_ptr<const DecodeLoop> decode_loop(const Workload& workload, Arithmetic with, int tokens, int most_warps) {
+  const std::optional<Decoder> decoder = few_tokens_decoder(workload, with, tokens);
+  if (!decoder) return nullptr;
+  const auto parameters = fit_block(workload, *decoder, with, tokens, most_warps);
+  return parameters ? std::make_unique<DecodePlan>(workload, *decoder, *parameters) : nullptr;
+}
 
 const Family kDecodeFamily{[](const Workload&) { return true; }, candidates};
 

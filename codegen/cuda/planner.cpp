@@ -24,9 +24,11 @@ int cheapest(const Items& items, Cost cost) {
 
 }  // namespace
 
-Planner::Planner(const Problem& problem, Target target, const Preferences& preferences, std::string_view wanted)
+Planner::Planner(const Problem& problem, Target target, const Preferences& preferences, std::string_view wanted,
+                 std::optional<Sharing> sharing)
     : workload_(new Workload{as_stored(problem, target.architecture), target.architecture, target.card, preferences,
-                             Tile(*problem.format, problem.k)}) {
+                             Tile(*problem.format, problem.k)}),
+      first_(sharing ? sharing->first : nullptr) {
   std::vector families{&kDecodeFamily, &kTiledFamily, &kWgmmaFamily};
   if (preferences.checked || plan_matches(wanted, kTcgen05Name)) families.push_back(&kTcgen05Family);
   for (const Family* family : families)
@@ -35,6 +37,7 @@ Planner::Planner(const Problem& problem, Target target, const Preferences& prefe
 
   if (std::ranges::none_of(candidates_, [](const auto& plan) { return plan->needs().tile_tokens > 0; }))
     throw std::logic_error(fmt::format("no kernel for {} fits {}", describe(problem), target.architecture.name));
+  if (sharing) std::erase_if(candidates_, [](const auto& plan) { return plan->needs().tile_tokens == 0; });
   if (!wanted.empty()) {
     const std::string example = candidates_.front()->text();
     std::erase_if(candidates_, [&](const auto& plan) { return !plan_matches(plan->text(), wanted); });
@@ -58,8 +61,18 @@ std::vector<const Plan*> Planner::ranked(std::int64_t tokens, int processors) co
   return plans;
 }
 
+auto Planner::price(int tokens, int processors) const {
+  constexpr double kLastResort = 1000;
+  std::optional<Arithmetic> shared;
+  if (first_ != nullptr) shared = first_->options_[first_->best_option(tokens, processors)].plan->needs().staging.with;
+  return [=](const Plan& plan) {
+    return plan.cost(tokens, processors) * (shared && plan.needs().staging.with != *shared ? kLastResort : 1);
+  };
+}
+
 int Planner::best_option(std::int64_t tokens, int processors) const {
-  return cheapest(options_, [&](const Option& option) { return option.plan->cost(planned(tokens), processors); });
+  const auto price_of = price(planned(tokens), processors);
+  return cheapest(options_, [&](const Option& option) { return price_of(*option.plan); });
 }
 
 void Planner::choose_kernels() {
@@ -69,7 +82,7 @@ void Planner::choose_kernels() {
   constexpr double kWorthwhileGain = 1.02;
   const int processors = workload_->card.typical_processors;
   for (const int tokens : kTokenCounts) {
-    const auto cost = [&](const auto& plan) { return plan->cost(tokens, processors); };
+    const auto cost = [price_of = price(tokens, processors)](const auto& plan) { return price_of(*plan); };
     const Plan* const best = candidates_[cheapest(candidates_, cost)].get();
     if (!options_.empty() && cost(options_[best_option(tokens, processors)].plan) <= kWorthwhileGain * cost(best))
       continue;

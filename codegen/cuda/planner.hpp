@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -17,8 +18,15 @@ inline constexpr std::int64_t kMostPlannedTokens = 32768;
 
 class Planner {
  public:
+  /// For one of several weights that read the same staged activations. It gets only plans that stage, and keeps to the
+  /// arithmetic of the first weight's wherever it can.
+  struct Sharing {
+    const Planner* first;  // null for that one
+  };
+
   /// `wanted` is empty, or some words of a plan's text. Only plans that have them all are then considered.
-  Planner(const Problem& problem, Target target, const Preferences& preferences = {}, std::string_view wanted = {});
+  Planner(const Problem& problem, Target target, const Preferences& preferences = {}, std::string_view wanted = {},
+          std::optional<Sharing> sharing = {});
 
   [[nodiscard]] const Workload& workload() const { return *workload_; }
   /// Every candidate, best first.
@@ -38,10 +46,13 @@ class Planner {
   [[nodiscard]] int best_option(std::int64_t tokens, int processors) const;
 
  private:
+  /// A function from a plan to what choosing it costs.
+  [[nodiscard]] auto price(int tokens, int processors) const;
   void choose_kernels();
   void add_kernel(const Plan& chosen);
 
   std::unique_ptr<const Workload> workload_;
+  const Planner* first_;
   Plans candidates_;
   std::vector<const Plan*> kernels_;
   std::vector<Option> options_;

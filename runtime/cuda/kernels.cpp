@@ -8,6 +8,7 @@
 
 #include "codegen/cuda/composition.hpp"
 #include "codegen/cuda/programs.hpp"
+#include "codegen/cuda/sibling_planner.hpp"
 #include "codegen/cuda/tcgen05_family.hpp"
 #include "runtime/cuda/prefill.hpp"
 #include "runtime/cuda/verdict.hpp"
@@ -187,7 +188,7 @@ Blueprint::Blueprint(const Request& request, Target target) : problem(request.pr
   }
   if (!Routing::names_cublas(request))
     programs = product.emplace(problem, target, request.preferences, request.plan).programs;
-  if (routing.emplace(request, target, product ? &product->first_planner() : nullptr).uses_cublas())
+  if (routing.emplace(request, target, product ? product->planner.get() : nullptr).uses_cublas())
     std::ranges::move(routing->plan().programs(), std::back_inserter(programs));
 }
 
@@ -199,8 +200,7 @@ const Program& Blueprint::main_program(std::int64_t tokens) const {
   if (!routing) return programs.front();
   if (routing->is_demanded() && tokens >= routing->first_tokens())
     return std::span(programs).last(CublasPlan::kSteps)[CublasPlan::kExpand];
-  const Planner& planner = product.value().first_planner();
-  return programs[planner.options()[planner.best_option(tokens, planner.workload().card.typical_processors)].kernel];
+  return programs[product.value().main_program(tokens)];
 }
 
 std::vector<std::unique_ptr<Kernel>> prepare(const Gpu& gpu, std::span<const Request> requests) {
@@ -239,6 +239,8 @@ std::unique_ptr<const Kernel> outline(const Gpu& gpu, const Request& request) {
 
 std::vector<std::string> plans(Target target, const Gpu* gpu, const Request& request, std::int64_t tokens) {
   const int processors = gpu != nullptr ? gpu->processors() : target.card.typical_processors;
+  if (!request.problem.siblings.empty())
+    return SiblingPlanner(request.problem, target, request.preferences).ranked(tokens, processors);
   require_aligned_experts(request.problem);
   Preferences preferences = request.preferences;
   preferences.checked =

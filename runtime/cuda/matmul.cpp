@@ -27,6 +27,22 @@ int max_blocks(const qj_matmul_args& args) {
 
 }  // namespace
 
+gpu::Activations input_of(const Problem& problem, const qj_matmul_args& args, int rows) {
+  return {.values = args.x,
+          .stride = args.x_stride,
+          .tokens = rows,
+          .scales = {static_cast<const gpu::u8*>(args.x_scales), problem.input_scales()}};
+}
+
+gpu::Output output_of(const Problem& problem, const qj_matmul_args& args) {
+  return {.values = args.y,
+          .stride = args.y_stride,
+          .bias = args.bias,
+          .multiplier = args.multiplier,
+          .accumulate = args.beta != 0,
+          .scales = {static_cast<gpu::u8*>(args.y_scales), problem.output_scales()}};
+}
+
 std::vector<Program> Matmul::programs(const Planner& planner) {
   const Problem& problem = planner.workload().problem;
   std::vector<Program> all;
@@ -40,7 +56,7 @@ std::vector<Program> Matmul::programs(const Planner& planner) {
   return all;
 }
 
-Matmul::Matmul(const Gpu& gpu, std::unique_ptr<const Planner> planner, std::span<const Function> functions)
+Matmul::Matmul(const Gpu& gpu, std::shared_ptr<const Planner> planner, std::span<const Function> functions)
     : gpu_(gpu),
       planner_(std::move(planner)),
       problem_(planner_->workload().problem),
@@ -113,16 +129,8 @@ gpu::MatmulArguments Matmul::arguments_of(const gpu::WeightMatrix& weights, cons
   arguments.weights.expert_bytes = expert_bytes_;
   arguments.weights.scales = scales_of(problem_, args);
   arguments.constant_weights = (args.flags & QJ_CONSTANT_WEIGHTS) != 0;
-  arguments.x = {.values = args.x,
-                 .stride = args.x_stride,
-                 .tokens = inputs,
-                 .scales = {static_cast<const gpu::u8*>(args.x_scales), problem_.input_scales()}};
-  arguments.y = {.values = args.y,
-                 .stride = args.y_stride,
-                 .bias = args.bias,
-                 .multiplier = args.multiplier,
-                 .accumulate = args.beta != 0,
-                 .scales = {static_cast<gpu::u8*>(args.y_scales), problem_.output_scales()}};
+  arguments.x = input_of(problem_, args, inputs);
+  arguments.y = output_of(problem_, args);
   arguments.gating = {args.up_bias, args.up_multiplier, weights.rows, gate_formula(problem_, args)};
   if (problem_.fused_weight) {
     arguments.weights.up_offset = problem_.packed ? expert_bytes_ / 2 : problem_.n * weights.row_bytes;
@@ -136,7 +144,7 @@ gpu::MatmulArguments Matmul::arguments_of(const gpu::WeightMatrix& weights, cons
   return arguments;
 }
 
-void Matmul::run(const gpu::WeightMatrix& weights, const qj_matmul_args& args, CUstream stream) const {
+void Matmul::run(const gpu::WeightMatrix& weights, const qj_matmul_args& args, CUstream stream, bool is_staged) const {
   const Route& route = route_for(args);
   const Launch grid = route.plan->launch(static_cast<int>(args.tokens), processors_, max_blocks(args));
   gpu::MatmulArguments arguments = arguments_of(weights, args);
@@ -157,7 +165,7 @@ void Matmul::run(const gpu::WeightMatrix& weights, const qj_matmul_args& args, C
     launch_tcgen05(route.function, grid.blocks, problem_, arguments, stream);
     return;
   }
-  if (route.needs.tile_tokens > 0) stage(arguments, route, args, stream);
+  if (route.needs.tile_tokens > 0) stage(arguments, route, args, stream, is_staged);
   launch(route.function, grid.blocks, &arguments, stream, true, grid.paired);
   if (grid.schedule.split_tiles() > 0) reduce(arguments, max_blocks(args), stream);
 }
@@ -181,8 +189,8 @@ gpu::Scatter Matmul::sort_slots(gpu::MatmulArguments& arguments, const Route& ro
           .row_bytes = static_cast<int>(problem_.n) * bytes_of(problem_.output)};
 }
 
-void Matmul::stage(gpu::MatmulArguments& arguments, const Route& route, const qj_matmul_args& args,
-                   CUstream stream) const {
+void Matmul::stage(gpu::MatmulArguments& arguments, const Route& route, const qj_matmul_args& args, CUstream stream,
+                   bool is_staged) const {
   const Needs& needs = route.needs;
   const Workspace workspace(problem_, route.scratch, args.tokens, args.workspace);
   const bool experts = problem_.experts > 0;
@@ -213,7 +221,7 @@ void Matmul::stage(gpu::MatmulArguments& arguments, const Route& route, const qj
   else
     arguments.x = {
         .values = staging.staged, .stride = std::int64_t{groups} * 8 * form.chunk_bytes(), .tokens = staging.x.tokens};
-  launch(route.stage, std::min(staging.x.tokens, max_blocks(args)), &staging, stream, true);
+  if (!is_staged) launch(route.stage, std::min(staging.x.tokens, max_blocks(args)), &staging, stream, true);
 }
 
 void Matmul::reduce(const gpu::MatmulArguments& arguments, int max_blocks, CUstream stream) const {

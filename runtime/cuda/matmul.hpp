@@ -15,19 +15,26 @@
 
 namespace qj::cuda {
 
+/// Of `rows` rows.
+gpu::Activations input_of(const Problem& problem, const qj_matmul_args& args, int rows);
+gpu::Output output_of(const Problem& problem, const qj_matmul_args& args);
+
 class Matmul {
  public:
   /// The planner's kernels in order, then those that stage for them and the one that reduces, or with experts, routes.
   static std::vector<Program> programs(const Planner& planner);
   /// `functions` are those programs, loaded.
-  Matmul(const Gpu& gpu, std::unique_ptr<const Planner> planner, std::span<const Function> functions);
+  Matmul(const Gpu& gpu, std::shared_ptr<const Planner> planner, std::span<const Function> functions);
 
   [[nodiscard]] std::size_t workspace_bytes(std::int64_t max_tokens) const;
   /// Without partial sums, where the plans' kernels can do without.
   [[nodiscard]] std::size_t least_workspace_bytes(std::int64_t max_tokens) const;
   [[nodiscard]] const std::string& plan(std::int64_t tokens) const;
   [[nodiscard]] const std::string& plan(const qj_matmul_args& args) const { return route_for(args).text; }
-  void run(const gpu::WeightMatrix& weights, const qj_matmul_args& args, CUstream stream) const;
+  /// The kernel that stages this many tokens. Matmuls with the same one can read each other's staged activations.
+  [[nodiscard]] CUfunction stager(std::int64_t tokens) const { return routes_[bucket(tokens).route].stage.handle; }
+  /// With `is_staged`, such a matmul has just left this input in this workspace.
+  void run(const gpu::WeightMatrix& weights, const qj_matmul_args& args, CUstream stream, bool is_staged = false) const;
 
  private:
   struct Route {
@@ -55,11 +62,12 @@ class Matmul {
   gpu::Scatter sort_slots(gpu::MatmulArguments& arguments, const Route& route, const Workspace& workspace,
                           const qj_matmul_args& args, CUstream stream) const;
   /// Gives the kernel its activations, and its places in the workspace.
-  void stage(gpu::MatmulArguments& arguments, const Route& route, const qj_matmul_args& args, CUstream stream) const;
+  void stage(gpu::MatmulArguments& arguments, const Route& route, const qj_matmul_args& args, CUstream stream,
+             bool is_staged) const;
   void reduce(const gpu::MatmulArguments& arguments, int max_blocks, CUstream stream) const;
 
   const Gpu& gpu_;
-  std::unique_ptr<const Planner> planner_;
+  std::shared_ptr<const Planner> planner_;
   const Problem& problem_;
   int processors_;
   std::int64_t expert_bytes_;

@@ -3,11 +3,11 @@
 #include <algorithm>
 #include <mutex>
 #include <set>
-#include <stdexcept>
 #include <utility>
 
 #include "codegen/cuda/composition.hpp"
 #include "runtime/cuda/matmul.hpp"
+#include "runtime/cuda/siblings.hpp"
 #include "runtime/gate_formula.hpp"
 #include "templates/elementwise_arguments.cuh"
 
@@ -137,18 +137,6 @@ class Composite final : public Product {
   mutable std::set<std::string> plans_;
 };
 
-/// Plans are listed for the gate's format, and the up's may not have the same. It takes the nearest: a plan's words go
-/// from its family to its details.
-ProductPlan plan_up(const Problem& up, Target target, const Preferences& preferences, std::string_view wanted) {
-  for (;;) try {
-      return {up, target, preferences, wanted};
-    } catch (const std::invalid_argument&) {
-      if (wanted.empty()) throw;
-      const std::size_t last_word = wanted.rfind(' ');
-      wanted = wanted.substr(0, last_word != std::string_view::npos ? last_word : 0);
-    }
-}
-
 }  // namespace
 
 gpu::WeightMatrix weight_matrix(const Problem& problem) {
@@ -164,9 +152,14 @@ gpu::WeightMatrix weight_matrix(const Problem& problem) {
 ProductPlan::ProductPlan(const Problem& whole, Target target, const Preferences& preferences, std::string_view wanted)
     : problem(whole) {
   require_aligned_experts(problem);
+  if (!problem.siblings.empty()) {
+    siblings = std::make_shared<SiblingPlanner>(problem, target, preferences, wanted);
+    programs = sibling_programs(*siblings);
+    return;
+  }
   for (const Problem& part : parts_of(problem)) {
-    parts.push_back(parts.empty() ? ProductPlan(part, target, preferences, wanted)
-                                  : plan_up(part, target, preferences, wanted));
+    const auto plan = [&](std::string_view words) { return ProductPlan(part, target, preferences, words); };
+    parts.push_back(parts.empty() ? plan(wanted) : nearest_plan(wanted, plan));
     programs.insert(programs.end(), parts.back().programs.begin(), parts.back().programs.end());
   }
   if (parts.empty()) {
@@ -177,7 +170,14 @@ ProductPlan::ProductPlan(const Problem& whole, Target target, const Preferences&
   }
 }
 
+std::size_t ProductPlan::main_program(std::int64_t tokens) const {
+  if (siblings) return main_sibling_program(*siblings, tokens);
+  if (!planner) return parts.front().main_program(tokens);
+  return planner->options()[planner->best_option(tokens, planner->workload().card.typical_processors)].kernel;
+}
+
 std::unique_ptr<const Product> Product::make(const Gpu& gpu, ProductPlan plan, std::span<const Function> functions) {
+  if (plan.siblings) return make_siblings(gpu, std::move(plan.siblings), functions);
   if (plan.planner) return std::make_unique<Whole>(gpu, std::move(plan), functions);
   Parts parts;
   for (ProductPlan& part : plan.parts) {

@@ -1,4 +1,5 @@
-// A matmul on our own kernels: one that the families take whole, or one made of parts as composition.hpp says.
+// A matmul on our own kernels: one that the families take whole, one made of parts as composition.hpp says, or one of
+// several weights.
 #pragma once
 
 #include <quantjit/quantjit.h>
@@ -14,19 +15,22 @@
 
 namespace qj::cuda {
 
+class SiblingPlanner;
+
 /// One matrix of n rows, with no bytes yet.
 gpu::WeightMatrix weight_matrix(const Problem& problem);
 
-/// All that a class of cards fixes about a product. It has a planner, or parts.
+/// All that a class of cards fixes about a product. It has a planner, parts, or siblings.
 struct ProductPlan {
   ProductPlan(const Problem& whole, Target target, const Preferences& preferences, std::string_view wanted);
 
-  /// That of the first weight. Its plans stand for the product's, and its kernels come first among the programs.
-  [[nodiscard]] const Planner& first_planner() const { return planner ? *planner : parts.front().first_planner(); }
+  /// The index of the one that reads the first weight, on the class's typical card.
+  [[nodiscard]] std::size_t main_program(std::int64_t tokens) const;
 
   Problem problem;
   std::unique_ptr<const Planner> planner;
   std::vector<ProductPlan> parts;
+  std::shared_ptr<const SiblingPlanner> siblings;
   std::vector<Program> programs;  // those of each part in turn, then its own
 };
 

@@ -10,7 +10,7 @@ namespace {
 
 /// The route costs memory and a slow start, and both costs are estimates, so it must win clearly.
 constexpr double kWorthwhileGain = 1.1;
-constexpr const char* kPlainOnly = "cuBLAS serves no gated matmul, experts, or MXFP8 input or output";
+constexpr const char* kPlainOnly = "cuBLAS serves no gated matmul, experts, siblings, or MXFP8 input or output";
 
 }  // namespace
 
@@ -18,8 +18,8 @@ Routing::Routing(const Request& request, Target target, const Planner* planner)
     : plan_(request.problem, target),
       rules_(request.prefill),
       is_named_(names_cublas(request)),
-      serves_(!request.problem.gated() && request.problem.experts == 0 && !request.problem.scaled_input() &&
-              !request.problem.scaled_output()),
+      serves_(!request.problem.gated() && request.problem.experts == 0 && request.problem.siblings.empty() &&
+              !request.problem.scaled_input() && !request.problem.scaled_output()),
       cap_bytes_(static_cast<std::size_t>(rules_.max_scratch_mib) << 20) {
   if (!serves_) {
     if (is_named_)
