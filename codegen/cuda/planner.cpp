@@ -64,9 +64,13 @@ std::vector<const Plan*> Planner::ranked(std::int64_t tokens, int processors) co
 auto Planner::price(int tokens, int processors) const {
   constexpr double kLastResort = 1000;
   std::optional<Arithmetic> shared;
-  if (first_ != nullptr) shared = first_->options_[first_->best_option(tokens, processors)].plan->needs().staging.with;
+  if (first_ != nullptr)
+    if (const Needs needs = first_->options_[first_->best_option(tokens, processors)].plan->needs();
+        !needs.block_scaled)
+      shared = needs.staging.with;
   return [=](const Plan& plan) {
-    return plan.cost(tokens, processors) * (shared && plan.needs().staging.with != *shared ? kLastResort : 1);
+    const bool departs = shared && !plan.needs().block_scaled && plan.needs().staging.with != *shared;
+    return plan.cost(tokens, processors) * (departs ? kLastResort : 1);
   };
 }
 

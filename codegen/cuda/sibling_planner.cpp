@@ -84,7 +84,8 @@ double SiblingPlanner::staged_cost(const Shares& shares, int tokens, int process
     const Planner& planner = *planners_[i];
     const Plan& plan =
         i == 0 && first != nullptr ? *first : *planner.options()[planner.best_option(tokens, processors)].plan;
-    const bool is_staged = !forms.insert(stage_program(weights_[i].problem, plan.needs().staging).source).second;
+    const bool is_staged = !plan.needs().block_scaled &&
+                           !forms.insert(stage_program(weights_[i].problem, plan.needs().staging).source).second;
     cost += plan.cost(tokens, processors) - (is_staged ? stage_clocks : 0);
   }
   return cost;

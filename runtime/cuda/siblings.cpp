@@ -50,6 +50,11 @@ class Siblings final : public Product {
       const std::size_t count = Matmul::programs(*own).size();
       matmuls_.emplace_back(gpu, own, functions.first(count));
       functions = functions.subspan(count);
+      for (const Plan* plan : own->kernels())
+        if (plan->needs().block_scaled && !decodes_.empty()) {
+          std::fill_n(in_one_block_.shares.begin(), matrices_.size(), 1);
+          in_one_block_.decode = static_cast<int>(decodes_.size()) - 1;
+        }
     }
     for (int tokens = 1; tokens <= SiblingPlanner::kMostChosenTokens; ++tokens) {
       const Division& division = divisions_.emplace_back(planner_->choose(tokens, gpu.processors()));
@@ -66,14 +71,14 @@ class Siblings final : public Product {
   }
   [[nodiscard]] const std::string& plan(std::int64_t tokens) const override {
     const std::scoped_lock lock(mutex_);
-    return *plans_.insert(text(tokens, [&](const Matmul& matmul) { return matmul.plan(tokens); })).first;
+    return *plans_.insert(text(division_for(tokens), [&](const Matmul& matmul) { return matmul.plan(tokens); })).first;
   }
   [[nodiscard]] std::string explain(const qj_matmul_args& args) const override {
-    return text(args.tokens, [&](const Matmul& matmul) { return matmul.plan(args); });
+    return text(division_for(args), [&](const Matmul& matmul) { return matmul.plan(args); });
   }
 
   void run(const qj_matmul_args& args, CUstream stream) const override {
-    const Division& division = division_for(args.tokens);
+    const Division& division = division_for(args);
     std::array<bool, gpu::kMostParts> done{};
     std::ranges::transform(division.shares, done.begin(), [](int share) { return share > 0; });
     for (std::size_t first = 0; first < matmuls_.size(); ++first) {
@@ -87,12 +92,16 @@ class Siblings final : public Product {
     }
     // Last, so that it fetches weights beside any kernel that reduces.
     const int cap = args.max_blocks > 0 ? args.max_blocks : std::numeric_limits<int>::max();
-    for (Shares left = division.shares; left != Shares{};) decode(division.decode, take_launch(left, cap), args, stream);
+    for (Shares left = division.shares; left != Shares{};)
+      decode(division.decode, take_launch(left, cap), args, stream);
   }
 
  private:
   [[nodiscard]] const Division& division_for(std::int64_t tokens) const {
     return divisions_[std::min<std::size_t>(chosen_tokens(tokens), divisions_.size()) - 1];
+  }
+  [[nodiscard]] const Division& division_for(const qj_matmul_args& args) const {
+    return args.max_blocks == 1 && decodes_all(in_one_block_) ? in_one_block_ : division_for(args.tokens);
   }
   [[nodiscard]] bool decodes_all(const Division& division) const {
     return std::ranges::count(std::span(division.shares).first(matrices_.size()), 0) == 0;
@@ -106,8 +115,7 @@ class Siblings final : public Product {
   }
 
   template <class PlanOf>
-  [[nodiscard]] std::string text(std::int64_t tokens, PlanOf plan_of) const {
-    const Division& division = division_for(tokens);
+  [[nodiscard]] std::string text(const Division& division, PlanOf plan_of) const {
     const auto own = [&](std::size_t i) {
       return division.shares.at(i) > 0 ? planner_->decodes()[division.decode]->plan(i).text() : plan_of(matmuls_[i]);
     };
@@ -152,7 +160,8 @@ class Siblings final : public Product {
   std::vector<gpu::WeightMatrix> matrices_;
   std::deque<Matmul> matmuls_;
   std::vector<Division> divisions_;  // from one token on; the last serves all further counts
-  int most_decoded_ = 0;         // up to this many tokens, no weight needs a workspace
+  Division in_one_block_;            // decodes all, if a weight has a kernel that only runs in pairs of blocks
+  int most_decoded_ = 0;             // up to this many tokens, no weight needs a workspace
   // What plan() has given out. No launch asks for it.
   mutable std::mutex mutex_;
   mutable std::set<std::string> plans_;
