@@ -34,20 +34,22 @@ u32 permute_bytes(u32 low, u32 high, u32 selector) {
 }
 
 /// A double holds the sum exactly, unless the product is too small to move the addend: so there is one rounding.
+/// CPUs round only floats to f16 quickly. If the bits that a float drops stick to its last, that is still one rounding.
 Half2 multiply_add(Half2 a, Half2 b, Half2 c) {
-  const auto half = [](u32 x, u32 y, u32 z) {
-    return round_to_half(double{half_value(x) * half_value(y)} + half_value(z));
-  };
-  return half(a, b, c) | half(a >> 16, b >> 16, c >> 16) << 16;
+  using Doubles [[gnu::vector_size(32)]] = double;
+  using Bits [[gnu::vector_size(32)]] = u64;
+  constexpr u64 kDropped = (u64{1} << 29) - 1;
+  const auto bits = std::bit_cast<Bits>(__builtin_convertvector(half_values(a) * half_values(b), Doubles) +
+                                        __builtin_convertvector(half_values(c), Doubles));
+  const auto sums = std::bit_cast<Doubles>((bits | ((bits & kDropped) + kDropped)) & ~kDropped);
+  return round_to_halves(__builtin_convertvector(sums, Floats));
 }
 
-Half2 multiply(Half2 a, Half2 b) {
-  constexpr Half2 kNegativeZeros = 0x80008000;  // adding them changes nothing, not even the sign of a zero
-  return multiply_add(a, b, kNegativeZeros);
-}
+/// A float holds the product exactly.
+Half2 multiply(Half2 a, Half2 b) { return round_to_halves(half_values(a) * half_values(b)); }
 
-Float2 from_half2(Half2 pair) { return {half_value(pair), half_value(pair >> 16)}; }
-Half2 to_half2(Float2 pair) { return round_to_half(pair.x) | round_to_half(pair.y) << 16; }
+Float2 from_half2(Half2 pair) { return {half_values(pair)[0], half_values(pair)[1]}; }
+Half2 to_half2(Float2 pair) { return round_to_halves(Floats{pair.x, pair.y}); }
 
 u32 to_bfloat2(Float2 pair) {
   const auto round = [](float value) {

@@ -1,44 +1,13 @@
 #include "machine/block.hpp"
 
 #include <algorithm>
-#include <boost/context/protected_fixedsize_stack.hpp>
 #include <numeric>
 
 #include "machine/faults.hpp"
 
 namespace qj::emulation {
-namespace {
 
-namespace context = boost::context;
 using gpu::kWarpSize;
-
-/// Stacks are kept for the next block, since mapping one costs more than most threads do.
-struct ReusedStacks {
-  static constexpr std::size_t kBytes = 256 << 10;
-
-  static std::vector<context::stack_context>& spare() {
-    static auto& stacks = *new std::vector<context::stack_context>;  // exit handlers may still launch
-    return stacks;
-  }
-
-  static context::stack_context allocate() {
-    if (spare().empty()) {
-      context::stack_context stack = context::protected_fixedsize_stack(kBytes).allocate();
-      static std::size_t made = 0;  // staggered, or the tops of all stacks would contend for one set of the CPU's cache
-      const std::size_t stagger = made++ % 16 * 256;
-      stack.sp = static_cast<char*>(stack.sp) - stagger;
-      stack.size -= stagger;
-      return stack;
-    }
-    const context::stack_context stack = spare().back();
-    spare().pop_back();
-    return stack;
-  }
-
-  static void deallocate(const context::stack_context& stack) { spare().push_back(stack); }
-};
-
-}  // namespace
 
 Position position;
 
@@ -56,12 +25,7 @@ Block::Block(const Launch& launch, Cluster& cluster, int index, SharedMemory& sh
     Warp& warp = warps_[i / kWarpSize];
     warp.runnable = warp.alive |= 1U << i % kWarpSize;
     threads_[i].registers = launch.kernel->registers;
-    const context::stack_context stack = ReusedStacks::allocate();
-    threads_[i].fibre = {
-        .suspended = {std::allocator_arg, context::preallocated(stack.sp, stack.size, stack), ReusedStacks{},
-                      [this](context::fiber&& previous) { return run_thread(std::move(previous)); }},
-        .stack = static_cast<char*>(stack.sp) - stack.size,
-        .stack_bytes = stack.size};
+    threads_[i].fibre.start(run_thread);
   }
 }
 
@@ -76,14 +40,14 @@ std::string Block::whereabouts() {
   return fmt::format("{}, block {}, thread {}", kernel, position.block, position.thread);
 }
 
-context::fiber Block::run_thread(context::fiber&& previous) {
-  resumed(std::move(previous), nullptr);
-  launch_.kernel->body(launch_.argument.data());
-  --alive_;
-  warp_->alive &= ~lane_bit();
-  warp_->runnable &= ~lane_bit();
-  end_meeting();
-  return leave(thread().fibre, nullptr);
+Fibre& Block::run_thread() {
+  Block& block = current();
+  block.launch_.kernel->body(block.launch_.argument.data());
+  --block.alive_;
+  block.warp_->alive &= ~lane_bit();
+  block.warp_->runnable &= ~lane_bit();
+  block.end_meeting();
+  return block.choose_next();
 }
 
 /// Returns whether any lane got further. The lanes hand over to one another until none can.
@@ -97,7 +61,7 @@ bool Block::run_warp(int index) {
     if (warp.runnable == 0) return ran;
     position.thread = index * kWarpSize;
     lane_order_ = static_cast<int>(random_());
-    switch_from(scheduler_);
+    scheduler_.switch_to(choose_next());
   }
 }
 

@@ -6,13 +6,13 @@
 
 #include <array>
 #include <bit>
-#include <boost/context/fiber.hpp>
 #include <random>
 #include <string>
+#include <utility>
 #include <vector>
 
+#include "machine/fibre.hpp"
 #include "machine/grid.hpp"
-#include "machine/sanitizer.hpp"
 #include "machine/shared_memory.hpp"
 
 namespace qj::emulation {
@@ -27,14 +27,6 @@ struct Wgmma {
   gpu::u64 b;
   int group;
   bool is_bfloat;
-};
-
-/// A thread's, or the scheduler's.
-struct Fibre {
-  boost::context::fiber suspended;
-  // For the sanitizer.
-  const void* stack = nullptr;
-  std::size_t stack_bytes = 0;
 };
 
 struct Thread {
@@ -89,7 +81,7 @@ class Block {
   static std::string whereabouts();
 
   // The rest is for the instructions, which run on a thread's fibre. What switches fibres is inlined into them, since
-  // the CPU mispredicts every return that follows a switch.
+  // a return that follows a switch is mispredicted unless both threads made the same call.
   [[nodiscard]] const Launch& launch() const { return launch_; }
   [[nodiscard]] SharedMemory& shared() const { return shared_; }
   [[nodiscard]] Thread& thread() { return threads_[position.thread]; }
@@ -182,28 +174,10 @@ class Block {
   [[gnu::always_inline]] void suspend() {
     Fibre& self = thread().fibre;
     warp_->runnable &= ~lane_bit();
-    switch_from(self);
+    self.switch_to(choose_next());
   }
 
-  [[gnu::always_inline]] void switch_from(Fibre& self) {
-    void* fake_stack = nullptr;
-    resumed(leave(self, &fake_stack).resume(), fake_stack);
-  }
-
-  /// Returns what to switch to. `fake_stack` is null if `self` is ending.
-  [[gnu::always_inline]] boost::context::fiber leave(Fibre& self, void** fake_stack) {
-    Fibre& next = choose_next();
-    left_ = &self;
-    if (sanitizing()) __sanitizer_start_switch_fiber(fake_stack, next.stack, next.stack_bytes);
-    return std::move(next.suspended);
-  }
-
-  [[gnu::always_inline]] void resumed(boost::context::fiber&& previous, void* fake_stack) {
-    left_->suspended.swap(previous);
-    if (sanitizing()) __sanitizer_finish_switch_fiber(fake_stack, &left_->stack, &left_->stack_bytes);
-  }
-
-  boost::context::fiber run_thread(boost::context::fiber&& previous);
+  static Fibre& run_thread();
   void enter();
   bool run_warp(int index);
   [[noreturn]] void fail_to_meet(const char* instruction) const;
@@ -226,7 +200,6 @@ class Block {
   Meeting meeting_;
   int spare_registers_ = 0;
   Fibre scheduler_;
-  Fibre* left_ = nullptr;  // by the latest switch
 };
 
 }  // namespace qj::emulation
