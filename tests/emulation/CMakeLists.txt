@@ -21,7 +21,7 @@ set_target_properties(qj_emulated_driver PROPERTIES OUTPUT_NAME cuda SOVERSION 1
 
 # The stand-in's minor version is a digest of all that shapes its output, and is far above any real one.
 set(shaping primitives.cuh tcgen05_primitives.cuh machine/instructions.hpp machine/tcgen05_instructions.hpp
-            image.hpp nvrtc.cpp)
+            image.hpp host_compiler.cpp nvrtc.cpp)
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${shaping})
 set(digest "${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION} ${host_architecture}")
 foreach(file IN LISTS shaping)
@@ -35,7 +35,7 @@ math(EXPR sanitized_minor "${minor} + 1")
 # Two major versions, to test the choice between them. Like the real one, each needs its builtins beside it.
 add_custom_target(qj_emulation DEPENDS qj_emulated_driver)
 foreach(major 12 13)
-  add_library(qj_emulated_nvrtc_${major} MODULE nvrtc.cpp)
+  add_library(qj_emulated_nvrtc_${major} MODULE nvrtc.cpp host_compiler.cpp)
   target_link_libraries(qj_emulated_nvrtc_${major} PRIVATE qj::cuda_headers)
   target_compile_options(qj_emulated_nvrtc_${major} PRIVATE -O0)
   target_compile_definitions(qj_emulated_nvrtc_${major} PRIVATE

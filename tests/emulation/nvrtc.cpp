@@ -1,32 +1,19 @@
-// A stand-in for NVRTC that compiles kernels for the CPU, with the host compiler and the emulation's primitives.
+// A stand-in for NVRTC that compiles kernels for the CPU.
 #pragma GCC visibility push(default)
 #include <nvrtc.h>
 #pragma GCC visibility pop
-#include <fcntl.h>
-#include <spawn.h>
-#include <sys/wait.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <cstdlib>
 #include <cstring>
-#include <filesystem>
-#include <fstream>
-#include <map>
 #include <span>
-#include <sstream>
 #include <string>
 #include <vector>
 
-#include "image.hpp"
+#include "host_compiler.hpp"
 #include "machine/sanitizer.hpp"
 
-struct _nvrtcProgram {
-  std::string name;
-  std::map<std::string, std::string> files;
-  qj::emulation::Image image;
-  std::string log;
-
+struct _nvrtcProgram : qj::emulation::Compilation {
   /// A compute_NN target has none.
   [[nodiscard]] std::string cubin() const { return image.is_ptx != 0 ? "" : image.encode(); }
   [[nodiscard]] std::string ptx() const {
@@ -37,8 +24,6 @@ struct _nvrtcProgram {
 };
 
 namespace {
-
-namespace fs = std::filesystem;
 
 using qj::emulation::sanitizing;
 
@@ -51,40 +36,6 @@ std::vector<int> capabilities() {
   if (const char* const newest = std::getenv("QJ_EMULATED_NVRTC_NEWEST"))
     std::erase_if(all, [&](int capability) { return capability > std::atoi(newest); });
   return all;
-}
-
-std::string read_file(const fs::path& path) {
-  std::ostringstream text;
-  text << std::ifstream(path, std::ios::binary).rdbuf();
-  return text.str();
-}
-
-bool run_compiler(const fs::path& folder, const std::string& source, const qj::emulation::Image& image) {
-  const std::string capability = std::to_string(image.capability);
-  std::vector<std::string> words{
-      "env", "-u", "LD_PRELOAD", QJ_HOST_COMPILER, "-x", "c++", folder / source, "-o", folder / "kernel.so",
-      "-std=c++20",
-      // Most kernels run for less time than they take to compile.
-      "-Og", QJ_HOST_ARCHITECTURE, "-pipe", "-fPIC", "-fno-plt", "-DQJ_CAPABILITY=" + capability,
-      "-DQJ_TARGET=\"sm_" + capability + (image.arch_specific != 0 ? "a\"" : "\""),
-      // Like NVRTC, it has no standard headers. The kernels' own come first, and lack only primitives.cuh.
-      "-nostdinc", "-I", folder, "-I", QJ_EMULATION_SOURCES,
-      // Kernels read memory as whatever type suits them.
-      "-fno-strict-aliasing", "-fno-exceptions", "-fno-rtti", "-fvisibility=hidden", "-Wno-psabi",
-      // The driver supplies these checks' handlers, and the instructions.
-      "-fsanitize=alignment,bounds,shift-exponent", "-fno-sanitize-recover=all", "-shared", "-nostdlib", "-x", "none",
-      QJ_EMULATION_DRIVER};
-  if (sanitizing()) words.insert(words.end(), {"-fsanitize=address", "-g1"});
-  std::vector<char*> arguments(words.size() + 1);
-  std::ranges::transform(words, arguments.begin(), [](std::string& word) { return word.data(); });
-
-  posix_spawn_file_actions_t actions;
-  posix_spawn_file_actions_init(&actions);
-  posix_spawn_file_actions_addopen(&actions, STDERR_FILENO, (folder / "log").c_str(), O_WRONLY | O_CREAT, 0600);
-  pid_t child = 0;
-  int status = posix_spawnp(&child, arguments[0], &actions, nullptr, arguments.data(), environ);
-  posix_spawn_file_actions_destroy(&actions);
-  return status == 0 && waitpid(child, &status, 0) == child && status == 0;
 }
 
 }  // namespace
@@ -113,9 +64,9 @@ nvrtcResult nvrtcGetSupportedArchs(int* supportedArchs) {
 
 nvrtcResult nvrtcCreateProgram(nvrtcProgram* prog, const char* src, const char* name, int numHeaders,
                                const char* const* headers, const char* const* includeNames) {
-  *prog = new _nvrtcProgram{.name = name, .files = {{name, src}}, .image = {}, .log = {}};
-  for (int i = 0; i < numHeaders; ++i) (*prog)->files[includeNames[i]] = headers[i];
-  std::erase_if((*prog)->files, [](const auto& file) { return file.first.ends_with("primitives.cuh"); });
+  *prog = new _nvrtcProgram{{.file_name = name, .source = src, .headers = {}, .image = {}, .log = {}}};
+  for (int i = 0; i < numHeaders; ++i)
+    if (!std::string(includeNames[i]).ends_with("primitives.cuh")) (*prog)->headers[includeNames[i]] = headers[i];
   return NVRTC_SUCCESS;
 }
 
@@ -134,18 +85,7 @@ nvrtcResult nvrtcCompileProgram(nvrtcProgram prog, int numOptions, const char* c
       image.arch_specific = option.ends_with('a') ? 1 : 0;
     }
   if (std::ranges::count(capabilities(), image.capability) == 0) return NVRTC_ERROR_INVALID_OPTION;
-
-  std::string pattern = fs::temp_directory_path() / "quantjit-emulation-XXXXXX";
-  if (mkdtemp(pattern.data()) == nullptr) return NVRTC_ERROR_INTERNAL_ERROR;
-  const fs::path folder = pattern;
-  for (const auto& [name, text] : prog->files) std::ofstream(folder / name) << text;
-  if (const char* const changed = std::getenv("QJ_EMULATED_TEMPLATES"))
-    fs::copy(changed, folder, fs::copy_options::overwrite_existing | fs::copy_options::recursive);
-  const bool compiled = run_compiler(folder, prog->name, image);
-  image.object = read_file(folder / "kernel.so");
-  prog->log = read_file(folder / "log");
-  fs::remove_all(folder);
-  return compiled ? NVRTC_SUCCESS : NVRTC_ERROR_COMPILATION;
+  return qj::emulation::compile(*prog) ? NVRTC_SUCCESS : NVRTC_ERROR_COMPILATION;
 }
 
 nvrtcResult nvrtcGetCUBINSize(nvrtcProgram prog, size_t* cubinSizeRet) {

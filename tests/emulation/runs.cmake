@@ -11,9 +11,10 @@ set(other_cards
   "11.0:4:Thor" "12.1:4:GB10")
 
 # qj_add_emulated_run(KIND CARD COST FILTER [VAR=value...]). Those of higher cost start first.
+# The threads wait for the stand-in NVRTC, which compiles like kernels together if it is asked for them at once.
 function(qj_add_emulated_run kind card cost filter)
   string(REGEX REPLACE "^([0-9]+)\\.([0-9]).*" "${kind}-sm_\\1\\2" name ${card})
-  qj_add_test(${name} ENVIRONMENT ${QJ_EMULATION_ENVIRONMENT} QUANTJIT_TEST_EMULATED=1 ${ARGN}
+  qj_add_test(${name} ENVIRONMENT ${QJ_EMULATION_ENVIRONMENT} QUANTJIT_TEST_EMULATED=1 QUANTJIT_THREADS=128 ${ARGN}
                       COMMAND $<TARGET_FILE:test_operations> ${filter})
   set_tests_properties(${name} PROPERTIES COST ${cost})
 endfunction()
