@@ -48,7 +48,7 @@ qj_add_test_program(operations quantjit::quantjit qj_codegen)  # the description
 
 # The operations run on each kind of device. Their harness does the arithmetic, and includes no Catch2.
 file(GLOB harness CONFIGURE_DEPENDS operations/harness/*.cpp)
-set_source_files_properties(${harness} PROPERTIES COMPILE_OPTIONS -O2)
+set_source_files_properties(${harness} PROPERTIES COMPILE_OPTIONS "-O2;-ffp-contract=off;${QJ_HOST_VECTORS}")
 set_tests_properties(operations PROPERTIES ENVIRONMENT QUANTJIT_TEST_DEVICE=cpu)
 qj_add_test(operations-gpu SKIPPABLE ENVIRONMENT QUANTJIT_TEST_DEVICE=cuda:0 COMMAND $<TARGET_FILE:test_operations>)
 if(QJ_EMULATION_ENVIRONMENT)

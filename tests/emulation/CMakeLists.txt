@@ -9,6 +9,7 @@ check_cxx_source_runs([[int main() { return !__builtin_cpu_supports("x86-64-v3")
 set(host_architecture -march=native)
 if(QJ_HOST_HAS_AVX2)
   set(host_architecture -march=x86-64-v3)
+  set(QJ_HOST_VECTORS ${host_architecture} PARENT_SCOPE)
 endif()
 
 file(GLOB sources CONFIGURE_DEPENDS driver/*.cpp machine/*.cpp)

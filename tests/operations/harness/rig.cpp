@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <functional>
 #include <sstream>
 #include <stdexcept>
 
@@ -170,17 +171,22 @@ Problem packing_of(const Problem& problem, bool up) {
 
 std::vector<Prepared> prepare(const std::vector<Problem>& problems) {
   std::vector<Prepared> prepared;
+  for (const Problem& problem : problems)
+    if (is_wanted(problem)) prepared.push_back({problem, {}, {}});
+  // The emulation compiles kernels with one decoder together, if they are asked for at about the same time.
+  std::vector<std::reference_wrapper<Prepared>> sorted(prepared.begin(), prepared.end());
+  std::ranges::stable_sort(sorted, {},
+                           [](const Prepared& one) { return std::pair(one.problem.format, one.problem.layout); });
   std::vector<Problem> all;
-  for (const Problem& problem : problems) {
-    if (!is_wanted(problem)) continue;
-    prepared.push_back({problem, {}, {}});
+  for (const Prepared& one : sorted) {
+    const Problem& problem = one.problem;
     all.push_back(problem);
     if (problem.layout == QJ_PACKED) all.insert(all.end(), {packing_of(problem), packing_of(problem, true)});
   }
   if (all.empty()) return {};
   const std::vector<quantjit::Kernel> kernels = device().prepare(all);
   auto next = kernels.begin();
-  for (Prepared& one : prepared) {
+  for (Prepared& one : sorted) {
     one.kernel = *next++;
     if (one.problem.layout == QJ_PACKED) one.packer = *next++, one.up_packer = *next++;
   }
