@@ -3,6 +3,7 @@
 
 #include <quantjit/quantjit.h>
 
+#include <atomic>
 #include <cstddef>
 #include <functional>
 #include <memory>
@@ -48,6 +49,10 @@ class Library {
   [[nodiscard]] const Log& log() const { return *log_; }
   [[nodiscard]] cache::Cache& cache() const { return *cache_; }
 
+  /// Whether the host program needs the CPU's threads for itself, so that GPUs give them no share of their work.
+  [[nodiscard]] bool is_pool_busy() const { return is_pool_busy_; }
+  void mark_pool_busy(bool busy) { is_pool_busy_ = busy; }
+
   /// Each recipe's binary, from the cache or else by compiling in parallel. Equal recipes are compiled once.
   /// A recipe that names no compiler takes the newest entry that passes `accept`, which runs on many threads at once.
   [[nodiscard]] std::vector<std::string> build(std::span<const Recipe> recipes, const Accept& accept = {}) const;
@@ -59,6 +64,7 @@ class Library {
   std::unique_ptr<Log> log_;
   std::unique_ptr<cache::Cache> cache_;
   std::unique_ptr<Builder> builder_;
+  std::atomic<bool> is_pool_busy_ = false;
 };
 
 }  // namespace qj

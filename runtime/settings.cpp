@@ -56,8 +56,8 @@ struct Count {
 
 /// A field's type says how it is read and shown.
 using Member = std::variant<bool Settings::*, Count, std::uint64_t Settings::*, qj_log_level Settings::*,
-                            Accumulate Settings::*, PrefillMode Settings::*, std::string Settings::*,
-                            fs::path Settings::*, std::vector<fs::path> Settings::*>;
+                            Accumulate Settings::*, PrefillMode Settings::*, CpuShare Settings::*,
+                            std::string Settings::*, fs::path Settings::*, std::vector<fs::path> Settings::*>;
 
 struct Setting {
   const char* name;
@@ -106,6 +106,8 @@ constexpr std::array kSettings{
             "The fewest tokens for the cuBLAS route"},
     Setting{"QUANTJIT_PREFILL_MAX_SCRATCH_MIB", Count{&Settings::max_scratch_mib, 1, 65536}, "1 to 65536", "512",
             "The cap on that route's workspace, in MiB; it works in panels that fit"},
+    Setting{"QUANTJIT_CPU_SHARE", &Settings::cpu_share, "off, auto or a fraction from 0 to 1", "off",
+            "How many of the routed experts the CPU multiplies, where a GPU's experts are in host memory"},
     Setting{"QUANTJIT_LOG", &Settings::log_level, "debug, info, warn or error", "warn",
             "The least severe messages that are logged"},
     Setting{"QUANTJIT_TRACE", &Settings::trace, "0 or 1", "0",
@@ -146,6 +148,18 @@ bool parse(const std::string& text, std::uint64_t& bytes) {
   return true;
 }
 
+bool parse(const std::string& text, CpuShare& share) {
+  if (const auto index = index_among(text, std::array{"off", "auto"})) {
+    share = {.automatic = *index == 1};
+    return true;
+  }
+  double fraction = -1;
+  const char* end = std::from_chars(text.data(), text.data() + text.size(), fraction).ptr;
+  if (*end != '\0' || std::isnan(fraction) || fraction < 0 || fraction > 1) return false;
+  share = {.fraction = fraction};
+  return true;
+}
+
 bool parse(const std::string& text, std::string& line) {
   line = text;
   return true;
@@ -183,6 +197,9 @@ bool parse(const std::string& text, Settings& settings, Count count) {
 
 std::string show(std::integral auto number) { return std::to_string(+number); }
 std::string show(Word auto word) { return words_for(word).at(static_cast<std::size_t>(word)); }
+std::string show(CpuShare share) {
+  return share.automatic ? "auto" : share.is_off() ? "off" : fmt::to_string(share.fraction);
+}
 std::string show(const std::string& line) { return line; }
 std::string show(const fs::path& path) { return path; }
 std::string show(const std::vector<fs::path>& paths) {

@@ -25,6 +25,14 @@ struct PrefillRules {
   bool operator==(const PrefillRules&) const = default;
 };
 
+/// How many of the routed experts the CPU takes, where their weights are in host memory.
+struct CpuShare {
+  bool automatic = false;
+  double fraction = 0;  // otherwise
+
+  [[nodiscard]] bool is_off() const { return !automatic && fraction == 0; }
+};
+
 /// Paths are absolute, and an empty path or string is not set.
 struct Settings : Preferences, PrefillRules {
   std::filesystem::path cache_dir;
@@ -38,6 +46,7 @@ struct Settings : Preferences, PrefillRules {
   std::string target;  // a backend compiles for it if it is one of that backend's target names
   std::string card;    // a GPU's model name
   std::string plan;    // the API puts it in each Request that it applies to
+  CpuShare cpu_share;
   qj_log_level log_level = QJ_LOG_WARN;
   bool trace = false;
   std::filesystem::path dump_dir;

@@ -36,3 +36,14 @@ struct qj_kernel {
   /// Each as a plain matmul, for its sizes. These are never launched.
   std::vector<qj_kernel> siblings{};
 };
+
+namespace qj::api {
+
+std::unique_ptr<qj_kernel> make_handle(const qj_device& owner, const Problem& problem,
+                                       std::unique_ptr<const Kernel> kernel);
+/// That of unpacked weights.
+std::size_t alignment_of(const Format& format, bool is_gpu);
+/// Checks them as qj_matmul does, and fills in their strides. The kernel has no siblings.
+qj_matmul_args read_matmul_args(const qj_kernel& kernel, const qj_matmul_args* args);
+
+}  // namespace qj::api

@@ -235,6 +235,11 @@ void skip_rows(const Problem& problem, auto& args, int rows) {
 
 }  // namespace
 
+qj_matmul_args api::read_matmul_args(const qj_kernel& kernel, const qj_matmul_args* args) {
+  SiblingArgs none;
+  return read_matmul(kernel, args, none);
+}
+
 qj_status qj_packed_bytes(const qj_kernel* kernel, size_t* bytes) {
   return guard([&] {
     std::size_t& size = result(bytes, "bytes");

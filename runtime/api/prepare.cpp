@@ -14,10 +14,6 @@ using namespace qj::api;
 
 namespace {
 
-std::size_t alignment_of(const Format& format, bool is_gpu) {
-  return is_gpu ? QJ_ALIGNMENT : format.block_weights == 1 ? format.block_bytes : 1;
-}
-
 std::size_t up_bytes_of(const Device& device, const Problem& problem) {
   const Problem up{.operation = Operation::pack,
                    .format = problem.up_format,
@@ -27,8 +23,22 @@ std::size_t up_bytes_of(const Device& device, const Problem& problem) {
   return problem.packed ? device.outline({up})->packed_bytes() : up.weight_bytes();
 }
 
-std::unique_ptr<qj_kernel> make_handle(const qj_device& owner, const Problem& problem,
-                                       std::unique_ptr<const Kernel> kernel) {
+Request read_matmul(const Library& library, const qj_problem* problem, std::int64_t tokens) {
+  Request request = read_requests(library.settings(), problem, 1).front();
+  require(request.problem.operation == Operation::matmul, "only a matmul has plans, and this is {}",
+          describe(request.problem));
+  require_tokens(request.problem, tokens, 1, "tokens");
+  return request;
+}
+
+}  // namespace
+
+std::size_t api::alignment_of(const Format& format, bool is_gpu) {
+  return is_gpu ? QJ_ALIGNMENT : format.block_weights == 1 ? format.block_bytes : 1;
+}
+
+std::unique_ptr<qj_kernel> api::make_handle(const qj_device& owner, const Problem& problem,
+                                            std::unique_ptr<const Kernel> kernel) {
   const bool is_gpu = owner.device->info().is_gpu;
   const bool has_weights = problem.format != nullptr;
   const std::size_t packed_bytes = kernel->packed_bytes();
@@ -51,16 +61,6 @@ std::unique_ptr<qj_kernel> make_handle(const qj_device& owner, const Problem& pr
   }
   return handle;
 }
-
-Request read_matmul(const Library& library, const qj_problem* problem, std::int64_t tokens) {
-  Request request = read_requests(library.settings(), problem, 1).front();
-  require(request.problem.operation == Operation::matmul, "only a matmul has plans, and this is {}",
-          describe(request.problem));
-  require_tokens(request.problem, tokens, 1, "tokens");
-  return request;
-}
-
-}  // namespace
 
 qj_status qj_will_fuse(qj_library* library, const char* target, const qj_problem* problem, int32_t* fuses, qj_sink sink,
                        void* user) {

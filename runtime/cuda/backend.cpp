@@ -45,6 +45,7 @@ class GpuDevice final : public Device {
   GpuDevice(std::shared_ptr<Library> library, CUdevice device, CUcontext context)
       : gpu_(std::move(library), device, context) {}
 
+  const Gpu& gpu() const { return gpu_; }
   const DeviceInfo& info() const override { return gpu_.info(); }
 
   std::vector<std::unique_ptr<Kernel>> prepare(std::span<const Request> requests) override {
@@ -120,6 +121,11 @@ std::shared_ptr<Device> open_context(std::shared_ptr<Library> library, void* con
   auto* const handle = static_cast<CUcontext>(context);
   const ContextScope scope(handle);
   return std::make_shared<GpuDevice>(std::move(library), driver().context_device.get<CUdevice>(), handle);
+}
+
+const Gpu* gpu_of(const Device& device) {
+  const auto* const found = dynamic_cast<const GpuDevice*>(&device);
+  return found != nullptr ? &found->gpu() : nullptr;
 }
 
 Facts describe(Library& library) {

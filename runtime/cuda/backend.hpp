@@ -15,12 +15,16 @@ class Library;
 
 namespace qj::cuda {
 
+class Gpu;
+
 /// 0 without a working driver.
 int device_count(Library& library);
 /// Uses the GPU's primary context. Throws QJ_NO_DEVICE, or QJ_UNSUPPORTED for a card that has no kernels.
 std::shared_ptr<Device> open_device(std::shared_ptr<Library> library, int ordinal);
 /// `context` is a CUcontext that the caller owns.
 std::shared_ptr<Device> open_context(std::shared_ptr<Library> library, void* context);
+/// Null for the CPU.
+const Gpu* gpu_of(const Device& device);
 
 /// Null if `target` is not one of target_names().
 std::unique_ptr<Toolchain> open_toolchain(std::shared_ptr<Library> library, std::string_view target);

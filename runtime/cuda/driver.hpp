@@ -87,10 +87,16 @@ struct Driver {
   Entry<decltype(cuMemAlloc)> allocate{file, "cuMemAlloc_v2"};
   Entry<decltype(cuMemFree)> free{file, "cuMemFree_v2"};
   Entry<decltype(cuMemcpy)> copy{file, "cuMemcpy"};
+  Entry<decltype(cuMemcpyAsync)> queue_copy{file, "cuMemcpyAsync"};
+  Entry<decltype(cuMemHostAlloc)> allocate_pinned{file, "cuMemHostAlloc"};
+  Entry<decltype(cuMemFreeHost)> free_pinned{file, "cuMemFreeHost"};
+  Entry<decltype(cuPointerGetAttributes)> pointer_attributes{file, "cuPointerGetAttributes"};
 
   Entry<decltype(cuStreamCreate)> create_stream{file, "cuStreamCreate"};
   Entry<decltype(cuStreamDestroy)> destroy_stream{file, "cuStreamDestroy_v2"};
   Entry<decltype(cuStreamSynchronize)> synchronize_stream{file, "cuStreamSynchronize"};
+  Entry<decltype(cuStreamWaitEvent)> await_event{file, "cuStreamWaitEvent"};
+  Entry<decltype(cuStreamIsCapturing)> capture_status{file, "cuStreamIsCapturing"};
   Entry<decltype(cuStreamBeginCapture)> begin_capture{file, "cuStreamBeginCapture_v2"};
   Entry<decltype(cuStreamEndCapture)> end_capture{file, "cuStreamEndCapture"};
   Entry<decltype(cuThreadExchangeStreamCaptureMode)> exchange_capture_mode{file, "cuThreadExchangeStreamCaptureMode"};
@@ -103,6 +109,7 @@ struct Driver {
   Entry<decltype(cuEventCreate)> create_event{file, "cuEventCreate"};
   Entry<decltype(cuEventDestroy)> destroy_event{file, "cuEventDestroy_v2"};
   Entry<decltype(cuEventRecord)> record_event{file, "cuEventRecord"};
+  Entry<decltype(cuEventSynchronize)> synchronize_event{file, "cuEventSynchronize"};
   Entry<decltype(cuEventElapsedTime)> elapsed_milliseconds{file, "cuEventElapsedTime"};
 };
 
