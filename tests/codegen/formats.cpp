@@ -36,7 +36,7 @@ TEST_CASE("A format's fields cover each bit of its block once", "[formats]") {
 
 TEST_CASE("Blocks and groups have the sizes that kernels step by", "[formats]") {
   for (const Format& format : formats()) {
-    if (std::holds_alternative<Float>(format.code)) continue;
+    if (format.block_weights == 1) continue;
     INFO(format.name);
     CHECK(std::set{32, 64, 128, 256}.contains(format.block_weights));
     CHECK((format.scale && !format.scale->negated));
@@ -88,6 +88,21 @@ TEST_CASE("Samples have mean 0 and a trained layer's spread", "[formats]") {
     CHECK(std::abs(std::accumulate(values.begin(), values.end(), 0.0) / kCount) < 0.1 * deviation);
     CHECK(std::ranges::max(values) < 8 * deviation);
   }
+}
+
+TEST_CASE("Sample MXFP8 blocks use the top of their codes' range, as a quantizer leaves them", "[formats]") {
+  constexpr int kCount = 1 << 17;
+  const Format& format = *find_format("MXFP8");
+  std::vector<std::uint8_t> bytes(format.bytes(kCount));
+  sample_weights(format, 7, kCount, bytes.data());
+  std::set<int> peaks;
+  for (int first = 0; first < kCount; first += format.block_weights) {
+    int peak = 0;
+    for (int i = 0; i < format.block_weights; ++i) peak = std::max(peak, bytes[first + i] & 0x7F);
+    peaks.insert(peak);
+  }
+  CHECK(peaks == std::set{0x76, 0x77, 0x78, 0x79, 0x7A, 0x7B, 0x7C, 0x7D, 0x7E});  // 224 to 448
+  CHECK(std::set(bytes.begin(), bytes.begin() + kCount).size() > 220);
 }
 
 TEST_CASE("The 8-bit scales narrow to their nearest value, and saturate", "[formats]") {

@@ -1,6 +1,7 @@
 """The reference decoder equals two outside ones, bit for bit: the gguf package, and stored output of ggml.
 
-The package decodes neither Q1_0 nor Q2_0. For those, a few lines here restate ggml's definitions.
+The package decodes neither Q1_0 nor Q2_0. For those, a few lines here restate ggml's definitions. GGUF has no
+MXFP8, whose numbers come from ml_dtypes.
 """
 
 import ctypes
@@ -10,6 +11,7 @@ from collections.abc import Sequence
 from unittest import mock
 
 import gguf
+import ml_dtypes
 import numpy as np
 import pytest
 from numpy.typing import NDArray
@@ -42,6 +44,8 @@ EXTREME_HALVES = (0x0000, 0x8000, 0x0001, 0x83FF, 0x0400, 0x7BFF, 0xFBFF, 0x7C00
 
 
 def decode(info: FormatInfo, blocks: Blocks) -> Values:
+    if info.name == b"MXFP8":  # all the codes, and then the scales
+        blocks = np.concatenate([blocks[:, :-1].ravel(), blocks[:, -1]])
     blocks = np.ascontiguousarray(blocks)
     values = np.empty(blocks.nbytes // info.block_bytes * info.block_weights, np.float32)
     assert library.qj_reference_decode(info.id, blocks.ctypes.data, values.size, values.ctypes.data) == 0
@@ -63,8 +67,18 @@ def restated(blocks: Blocks, levels: Sequence[int]) -> Values:
     return values
 
 
+def microscaled(blocks: Blocks) -> Values:
+    """The product is exact in float64. The standard's scale of NaN is infinity here, as docs/formats.md says."""
+    scales = blocks[:, -1:].view(ml_dtypes.float8_e8m0fnu).astype(np.float64)
+    codes = blocks[:, :-1].view(ml_dtypes.float8_e4m3fn).astype(np.float64)
+    values: Values = (codes * np.where(np.isnan(scales), np.inf, scales)).astype(np.float32)
+    return values
+
+
 def decode_outside(info: FormatInfo, blocks: Blocks) -> Values:
     with np.errstate(all="ignore"):
+        if info.name == b"MXFP8":
+            return microscaled(blocks)
         if info.name in RESTATED:
             return restated(blocks, RESTATED[info.name])
         return gguf.dequantize(blocks, gguf.GGMLQuantizationType(info.id))
@@ -102,6 +116,8 @@ def test_every_format_of_ggml_exists() -> None:
 def test_ids_and_sizes_are_those_of_gguf(info: FormatInfo) -> None:
     known = {kind.name: (kind.value, *size) for kind, size in gguf.GGML_QUANT_SIZES.items()}
     known["Q2_0"] = (42, 64, 18)  # from ggml.h and ggml-common.h
+    assert all(number != 1000 for number, _, _ in known.values())
+    known["MXFP8"] = (1000, 32, 33)  # from quantjit.h
     assert (info.id, info.block_weights, info.block_bytes) == known[info.name.decode()]
 
 
@@ -149,6 +165,12 @@ def test_every_16_bit_float(name: str) -> None:
     assert_equals_outside(info, np.arange(1 << 16, dtype=np.uint16).view(np.uint8).reshape(-1, 2))
 
 
+def test_every_mxfp8_code_with_every_scale() -> None:
+    info = next(info for info in FORMATS if info.name == b"MXFP8")
+    every = np.arange(256, dtype=np.uint8)
+    assert_equals_outside(info, np.column_stack([np.tile(every, 256).reshape(-1, 32), every.repeat(8)]))
+
+
 class Reader(gguf.GGUFReader):
     """Keeps each tensor's bytes, whatever its type: some are newer than the package."""
 
@@ -166,7 +188,7 @@ def test_stored_output_of_ggml() -> None:
         pytest.skip("QUANTJIT_TEST_VECTORS names no file of ggml's decoded values")
     tensors = Reader(path)
     for info in FORMATS:
-        if info.name == b"F32":  # is its own value
+        if info.name in (b"F32", b"MXFP8"):  # one is its own value, and ggml lacks the other
             continue
         for kind in ("trained", "random"):
             name = f"{info.name.decode().lower()}.{kind}"

@@ -19,7 +19,7 @@ Problem shaped(Problem problem, std::size_t shape) {
   const std::int64_t block = quantjit::format_by_id(problem.format).block_weights;
   problem.k = (std::array{703, 1, 2111}.at(shape % 3) + block - 1) / block * block;
   problem.n = std::array{33, 1, 272}.at(shape % 3);
-  return problem;
+  return in_some_order(problem);
 }
 
 /// Half of the bytes are those that make scales zero of either sign, subnormal, the largest, infinite or NaN.
@@ -70,8 +70,11 @@ void expect_all_rows(const Weights& weights, Spacing spacing, const Multiplier& 
   const Problem& problem = weights.prepared().problem;
   INFO("all rows, " << weights.name() << ", y " << name_of(spacing) << ", times " << multiplier.value());
   const Matrix y(problem.output, problem.n, problem.k, spacing);
-  weights.prepared().kernel.dequantize(
-      {.weights = weights.memory().data(), .y = y.data(), .y_stride = y.stride(), .multiplier = multiplier.data()});
+  weights.prepared().kernel.dequantize({.weights = weights.memory().data(),
+                                        .y = y.data(),
+                                        .y_stride = y.stride(),
+                                        .multiplier = multiplier.data(),
+                                        .weight_scales = weights.scales().data()});
   std::vector<std::int32_t> rows(problem.n);
   std::iota(rows.begin(), rows.end(), 0);
   expect_none(faults_of(y, weights, rows, multiplier.value()));
@@ -89,7 +92,8 @@ void expect_chosen_rows(const Weights& weights, Spacing spacing, const Multiplie
                                 .y_stride = y.stride(),
                                 .rows = reinterpret_cast<const std::int32_t*>(indices.data()),
                                 .row_count = 0,
-                                .multiplier = multiplier.data()};
+                                .multiplier = multiplier.data(),
+                                .weight_scales = weights.scales().data()};
   weights.prepared().kernel.dequantize(args);
   CHECK((y.memory().read() == Bytes(y.memory().size(), kPoison)));
   args.row_count = std::ssize(rows);
@@ -104,16 +108,21 @@ void expect_round_trips(const std::vector<Problem>& problems) {
     const Weights weights(prepared, arbitrary_rows(problem));
     const Bytes original = weights.unpacked().read();
     const Memory restored(original.size(), kPoison);
-    prepared.kernel.unpack(weights.memory().data(), restored.data());
+    const Bytes scales = weights.unpacked_scales().read();
+    const Memory restored_scales = scales.empty() ? Memory() : Memory(scales.size(), kPoison);
+    prepared.kernel.unpack_with_scales(weights.memory().data(), restored.data(), restored_scales.data());
+    CHECK((restored_scales.read() == scales));  // and their padding is still poison
     const Bytes bytes = restored.read();
     const auto first_difference = std::ranges::mismatch(bytes, original).in1 - bytes.begin();
     CHECK(first_difference == std::ssize(original));
 
-    // A GPU pads to tiles of 16 rows by at most 256 weights, and adds an exponent to each row. The CPU adds nothing.
+    // A GPU pads to tiles of 16 rows by at most 256 weights, and adds an exponent to each row. The CPU pads only
+    // what ends in scales that were apart.
     const std::int64_t rows = (problem.n + 15) / 16 * 16;
     const std::size_t padded = quantjit::weight_bytes(problem.format, (problem.k + 255) / 256 * 256 * rows) + 4 * rows;
     CHECK(weights.memory().size() >= original.size());
-    CHECK(weights.memory().size() <= (on_gpu() ? padded : original.size()));
+    const std::size_t whole = quantjit::weight_bytes(problem.format, problem.k * problem.n);
+    CHECK(weights.memory().size() <= (on_gpu() ? padded : whole + (scales.empty() ? 0 : 15)));
   }
 }
 
@@ -139,6 +148,17 @@ TEST_CASE("A first pack, unpack and dequantize", "[conversions][smoke][sanitizer
   expect_round_trips({shaped({.operation = QJ_UNPACK, .format = format, .layout = QJ_PACKED}, 0)});
   expect_dequantized({shaped({.operation = QJ_DEQUANTIZE, .format = format, .layout = QJ_PACKED}, 0),
                       shaped({.operation = QJ_DEQUANTIZE, .format = format, .layout = QJ_UNPACKED}, 0)});
+}
+
+// Where there is tcgen05, the packed form is another.
+TEST_CASE("Scales that are kept apart are packed from either order, and go back to it", "[conversions][smoke]") {
+  for (const qj_scale_layout order : {QJ_SCALES_LINEAR, QJ_SCALES_128X4}) {
+    Problem problem{QJ_UNPACK, QJ_FORMAT_MXFP8, 608, 133, QJ_PACKED};
+    problem.weight_scales = order;
+    expect_round_trips({problem});
+    problem.operation = QJ_DEQUANTIZE;
+    expect_dequantized({problem});
+  }
 }
 
 TEST_CASE("Unpacking restores any bits, from a copy that is barely larger", "[conversions]") {

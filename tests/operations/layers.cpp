@@ -81,7 +81,7 @@ Problem layer_of(const Choice& choice, Random& random) {
                                       quantjit::format_by_id(packing_of(problem, true).format).block_weights);
   problem.k = (kShapes.at(choice[kShape]).k + block - 1) / block * block;
   while (!is_served(problem)) ++problem.n;
-  return problem;
+  return in_some_order(problem);
 }
 
 TEST_CASE("Every format, path, layout, card, shape and type, gated or with experts", "[gated][experts][formats]") {

@@ -1,9 +1,11 @@
 // Every code and every scale of 8 bits, through the decoders that matmuls use.
+#include <algorithm>
 #include <cmath>
 #include <cstring>
 #include <vector>
 
 #include "operations/expect.hpp"
+#include "operations/harness/mxfp8.hpp"
 #include "operations/harness/selection.hpp"
 
 namespace qj::test {
@@ -116,6 +118,86 @@ TEST_CASE("Every UE4M3 scale is multiplied at its value", "[lowerings]") {
   for (const Prepared& prepared : prepare(on_every_path({format_id("NVFP4")}, 1024, 256))) {
     const Rows rows = with_scales(prepared.problem, 4, [](std::int64_t row, std::int64_t /*block*/) { return row; });
     expect_right(Trial(Weights(prepared, rows), {.tokens = 5}));
+  }
+}
+
+constexpr int kScaledBytes = kBlockWeights + 1;  // of a block of MXFP8
+
+/// Row r has the scales from r down to r - 3, and every finite code. The last rows have only the least codes, so that
+/// their magnitudes have a finite sum.
+Rows every_fp8_code(std::int64_t k) {
+  Rows rows{"every code and scale", {}};
+  for (int row = 0; row < 255; ++row) {
+    for (int i = 0; i < k; ++i) {
+      const int code = (i + row) % 256;
+      rows.bytes.push_back(static_cast<std::byte>(row > 240 || code % 128 > kLargestCode ? code & 0x81 : code));
+      if (i % kBlockWeights == kBlockWeights - 1)
+        rows.bytes.push_back(static_cast<std::byte>(std::max(row - i / kBlockWeights % 4, 0)));
+    }
+  }
+  return rows;
+}
+
+TEST_CASE("Every E4M3 code is multiplied at its value, under every finite scale", "[lowerings][range]") {
+  constexpr std::int64_t kK = 256;
+  constexpr std::int64_t kN = 255;
+  const Rows rows = every_fp8_code(kK);
+  const Matrix identity(QJ_F32, kK, kK, Spacing::dense);
+  identity.write([](std::int64_t token, std::int64_t k) { return token == k ? 1.0F : 0.0F; }, kK);
+  for (const Prepared& prepared : prepare(on_every_path({QJ_MATMUL, QJ_FORMAT_MXFP8, kK, kN}, kK))) {
+    INFO(describe(prepared.problem));
+    const Weights weights(prepared, rows);
+    const Matrix y(QJ_F32, kK, kN, Spacing::dense);
+    const Memory workspace(prepared.kernel.workspace_bytes(kK));
+    prepared.kernel.matmul({.weights = weights.memory().data(),
+                            .x = identity.data(),
+                            .y = y.data(),
+                            .tokens = kK,
+                            .workspace = workspace.data(),
+                            .workspace_bytes = workspace.size(),
+                            .weight_scales = weights.scales().data()});
+    const std::vector<float> found = y.read().values;
+    std::vector<std::int64_t> wrong_rows;
+    for (std::int64_t i = 0; i < kK * kN; ++i) {
+      const std::byte* const block = &rows.bytes[i / kBlockWeights * kScaledBytes];
+      const double wanted = std::ldexp(value_of_code(std::to_integer<int>(block[i % kBlockWeights])),
+                                       std::to_integer<int>(block[kBlockWeights]) - 127);
+      if (found[i % kK * kN + i / kK] != wanted && (wrong_rows.empty() || wrong_rows.back() != i / kK))
+        wrong_rows.push_back(i / kK);
+    }
+    CHECK(wrong_rows == std::vector<std::int64_t>{});
+  }
+}
+
+TEST_CASE("An MXFP8 code or scale that is not finite spoils its own row alone", "[lowerings][range]") {
+  constexpr std::int64_t kK = 416;  // so the last tile, and the last four scales, are partly padding
+  constexpr std::int64_t kN = 150;
+  constexpr std::int64_t kTokens = 3;
+  constexpr std::int64_t kRowBytes = kK / kBlockWeights * kScaledBytes;
+  std::vector<Problem> problems = on_every_path({QJ_MATMUL, QJ_FORMAT_MXFP8, kK, kN}, kTokens);
+  for (std::size_t i = 0; i < problems.size(); ++i) problems[i].weight_scales = kScaleLayouts.at(i % 2);
+  for (const Prepared& prepared : prepare(problems)) {
+    INFO(describe(prepared.problem));
+    Rows rows = sample_rows(prepared.problem);
+    const Weights clean(prepared, rows);
+    const Trial before(clean, {.tokens = kTokens});
+    expect_right(before);
+    const std::vector<float> wanted = before.y().read().values;
+
+    // Every third row has one such byte, wherever in a block. Each scale's codes are small enough to be finite by it.
+    for (std::int64_t row = 0; row < kN; row += 3) {
+      std::byte* const block = &rows.bytes[row * kRowBytes + row % 13 * kScaledBytes];
+      if (row % 4 == 0) std::fill_n(block, kBlockWeights, std::byte{1});
+      block[row % 4 == 0 ? kBlockWeights : row / 3 % kBlockWeights] = row % 4 == 1 ? std::byte{0x7F} : std::byte{0xFF};
+    }
+    const Weights spoiled(prepared, rows);
+    const Trial after(spoiled, {.tokens = kTokens});
+    after.launch();
+    const std::vector<float> found = after.y().read().values;
+    int wrong = 0;
+    for (std::int64_t i = 0; i < kTokens * kN; ++i)
+      wrong += (i % kN % 3 == 0 ? !std::isfinite(found[i]) : found[i] == wanted[i]) ? 0 : 1;
+    CHECK(wrong == 0);
   }
 }
 

@@ -23,7 +23,7 @@ constexpr std::array<Shape, 6> kAwkwardShapes{{{1, 33}, {576, 1}, {704, 48}, {21
 
 Problem matmul(qj_format format, Shape shape, qj_layout layout, qj_type input = QJ_F32, qj_type output = QJ_F32) {
   const std::int64_t block = quantjit::format_by_id(format).block_weights;
-  return {QJ_MATMUL, format, (shape.k + block - 1) / block * block, shape.n, layout, input, output};
+  return in_some_order({QJ_MATMUL, format, (shape.k + block - 1) / block * block, shape.n, layout, input, output});
 }
 
 /// Each side of every tile edge.

@@ -31,9 +31,10 @@ bool runs_here() {
 TEST_CASE("cuBLAS multiplies every format, layout and type", "[prefill]") {
   if (!runs_here()) return;
   // In emulation, one format for each order in which threads hold weights.
-  const std::vector<qj_format> formats = is_emulated() && !is_full()
-                                             ? std::vector{format_id("IQ2_XS"), format_id("TQ1_0"), format_id("BF16")}
-                                             : all_formats();
+  const std::vector<qj_format> formats =
+      is_emulated() && !is_full()
+          ? std::vector{format_id("IQ2_XS"), format_id("TQ1_0"), format_id("BF16"), format_id("MXFP8")}
+          : all_formats();
   Random random(base_seed());
   std::vector<Problem> problems;
   for (std::size_t i = 0; i < formats.size() * by_effort(1, 2, 2); ++i) {

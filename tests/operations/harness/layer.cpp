@@ -138,10 +138,12 @@ quantjit::MatmulArgs LayerTrial::args() const {
                             .multiplier = floats(operands_[0].multiplier_memory),
                             .ids = reinterpret_cast<const std::int32_t*>(id_memory_.data()),
                             .slot_weights = floats(slot_weight_memory_)};
+  args.weight_scales = layer_.weights()[0].scales().data();
   args.x_scales = x_.scales().data();
   args.y_scales = y_.scales().data();
   if (operands_.size() == 2) {
     args.up_weights = layer_.weights()[1].memory().data();
+    args.up_scales = layer_.weights()[1].scales().data();
     args.up_bias = floats(operands_[1].bias_memory);
     args.up_multiplier = floats(operands_[1].multiplier_memory);
   }

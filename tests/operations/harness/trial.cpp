@@ -63,6 +63,7 @@ Trial::Trial(const Weights& weights, const Launch& launch, const Activations& x)
            .workspace_bytes = workspace_bytes,
            .max_blocks = launch.max_blocks,
            .multiplier = reinterpret_cast<const float*>(multiplier_.data())};
+  args_.weight_scales = weights.scales().data();
   args_.x_scales = x_.scales().data();
   args_.y_scales = y_.scales().data();
   reset(x);

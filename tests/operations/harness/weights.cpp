@@ -8,6 +8,8 @@
 
 #include "codegen/field_access.hpp"
 #include "codegen/floats.hpp"
+#include "codegen/scales_apart.hpp"
+#include "operations/harness/mxfp8.hpp"
 
 namespace qj::test {
 namespace {
@@ -90,16 +92,37 @@ double height(Scales scales, double along, double down, Random& random) {
   }
 }
 
+Bytes sample_blocks(const Format& format, std::int64_t count) {
+  const Bytes stored = quantjit::sample_weights(format.id, base_seed(), count);
+  Bytes blocks(stored.size());
+  for (std::int64_t i = 0; i < count / format.block_weights; ++i)
+    StoredBlocks(format, stored.data(), count).read(i, &blocks[i * format.block_bytes]);
+  return blocks;
+}
+
+/// Those of all the problem's rows, from the linear ones of the distinct rows. Each expert has a whole array.
+Bytes arranged_scales(const Problem& problem, std::span<const std::byte> distinct) {
+  const std::int64_t columns = problem.k / kBlock;
+  const std::int64_t rows = problem.n / std::max(problem.experts, 1);
+  const std::int64_t each = scale_bytes(problem.weight_scales, columns, rows);
+  Bytes scales(problem.n / rows * each, kPoison);
+  for (std::int64_t i = 0; i < problem.n * columns; ++i) {
+    const std::int64_t row = i / columns;
+    scales[row / rows * each + scale_offset(problem.weight_scales, columns, row % rows, i % columns)] =
+        distinct[i % distinct.size()];
+  }
+  return scales;
+}
+
 }  // namespace
 
 Rows sample_rows(const Problem& problem, Scales scales) {
   constexpr std::array kNames{"even scales",          "scales rising along rows", "scales falling along rows",
                               "scales rising by row", "scales falling by row",    "ragged scales"};
-  Rows rows{kNames.at(static_cast<std::size_t>(scales)),
-            quantjit::sample_weights(problem.format, base_seed(), distinct_weights(problem))};
+  const Format& format = *find_format(problem.format);
+  Rows rows{kNames.at(static_cast<std::size_t>(scales)), sample_blocks(format, distinct_weights(problem))};
   if (scales == Scales::even) return rows;
 
-  const Format& format = *find_format(problem.format);
   const Reals reals(format);
   const std::int64_t blocks = problem.k / format.block_weights;
   const std::int64_t count = distinct_weights(problem) / problem.k;
@@ -144,18 +167,31 @@ Rows arbitrary_rows(const Problem& problem) {
   return rows;
 }
 
-Weights::Weights(const Prepared& prepared, const Rows& rows)
-    : prepared_(prepared),
-      name_(rows.name),
-      unpacked_(quantjit::weight_bytes(prepared.problem.format, prepared.problem.k * prepared.problem.n)),
-      memory_(unpacked_) {
-  const qj_format_info& format = quantjit::format_by_id(prepared.problem.format);
-  values_ = quantjit::reference_decode(format.id, rows.bytes.data(),
-                                       std::ssize(rows.bytes) / format.block_bytes * format.block_weights);
-  unpacked_.repeat(rows.bytes);
-  if (prepared.problem.layout == QJ_PACKED) {
+Problem in_some_order(Problem problem) {
+  if (problem.format == QJ_FORMAT_MXFP8 || packing_of(problem, true).format == QJ_FORMAT_MXFP8)
+    problem.weight_scales = Random(base_seed() ^ problem.k << 8 ^ problem.n << 32).among(kScaleLayouts);
+  return problem;
+}
+
+Weights::Weights(const Prepared& prepared, const Rows& rows) : prepared_(prepared), name_(rows.name) {
+  const Problem& problem = prepared.problem;
+  const Format& format = *find_format(problem.format);
+  const std::int64_t count = std::ssize(rows.bytes) / format.block_bytes * format.block_weights;
+  Bytes stored(rows.bytes.size());
+  for (std::int64_t i = 0; i < count / format.block_weights; ++i)
+    StoredBlocks(format, stored.data(), count).write(i, &rows.bytes[i * format.block_bytes]);
+  values_ = quantjit::reference_decode(format.id, stored.data(), count);
+
+  const auto in_line = static_cast<std::size_t>(format.bytes_in_line(count));
+  unpacked_ = Memory(format.bytes_in_line(problem.k * problem.n));
+  unpacked_.repeat(std::span(stored).first(in_line));
+  if (format.scales_apart) unpacked_scales_ = Memory(arranged_scales(problem, std::span(stored).subspan(in_line)));
+  if (problem.layout == QJ_PACKED) {
     memory_ = Memory(prepared.packer.packed_bytes(), kPoison);
-    prepared.packer.pack(unpacked_.data(), memory_.data());
+    prepared.packer.pack_with_scales(unpacked_.data(), unpacked_scales_.data(), memory_.data());
+  } else {
+    memory_ = unpacked_;
+    scales_ = unpacked_scales_;
   }
   std::byte first{};
   device().copy(&first, memory_.data(), 1);  // waits, so that launches may declare the weights constant

@@ -20,7 +20,7 @@ enum class Scales : std::uint8_t { even, rising_along_rows, falling_along_rows, 
 inline constexpr std::array kScales{Scales::even,          Scales::rising_along_rows, Scales::falling_along_rows,
                                     Scales::rising_by_row, Scales::falling_by_row,    Scales::ragged};
 
-/// The distinct rows of a matrix, as GGUF bytes.
+/// The distinct rows of a matrix, as whole blocks: a scale that is kept apart ends its block here.
 struct Rows {
   std::string name;
   Bytes bytes;
@@ -34,6 +34,9 @@ Rows constant_rows(const Problem& problem, float value);
 /// Any bits at all: subnormal, infinite and NaN scales too.
 Rows arbitrary_rows(const Problem& problem);
 
+/// If it has MXFP8 weights, with one order of their scales or the other, by its shape and the seed.
+Problem in_some_order(Problem problem);
+
 class Weights {
  public:
   /// Uploads the matrix, and packs it if the problem asks.
@@ -43,8 +46,11 @@ class Weights {
   [[nodiscard]] const Prepared& prepared() const { return prepared_; }
   [[nodiscard]] const std::string& name() const { return name_; }
   [[nodiscard]] const Memory& unpacked() const { return unpacked_; }
+  /// Empty unless the format keeps them apart. Their padding is poison.
+  [[nodiscard]] const Memory& unpacked_scales() const { return unpacked_scales_; }
   /// What the problem's kernel reads.
   [[nodiscard]] const Memory& memory() const { return memory_; }
+  [[nodiscard]] const Memory& scales() const { return scales_; }
   [[nodiscard]] std::int64_t period() const { return std::ssize(values_) / prepared_.problem.k; }
   [[nodiscard]] std::span<const float> row(std::int64_t index) const {
     return std::span(values_).subspan(index % period() * prepared_.problem.k, prepared_.problem.k);
@@ -55,7 +61,9 @@ class Weights {
   std::string name_;
   std::vector<float> values_;
   Memory unpacked_;
+  Memory unpacked_scales_;
   Memory memory_;
+  Memory scales_;
 };
 
 }  // namespace qj::test
