@@ -68,7 +68,7 @@ def quantjit(*arguments: str) -> subprocess.CompletedProcess[str]:
 
 def paths(target: str, name: str) -> list[str]:
     """Each family and arithmetic that the target has for the format."""
-    quantized = name not in ("F32", "F16", "BF16")
+    quantized = name not in ("F32", "F16", "BF16", "MXFP8")  # to integers
     if target in PLAIN + DP4A:
         return ["decode with=int8", "dp4a with=int8"] if quantized and target in DP4A else PLAIN_PATHS
     if target in HOPPER:
@@ -76,7 +76,7 @@ def paths(target: str, name: str) -> list[str]:
     if name == "BF16" and target in TURING:
         return PLAIN_PATHS
     found = ["decode with=f16", "mma with=f16"] + (["mma with=bf16"] if name == "BF16" else [])
-    if quantized or name == "F16":
+    if quantized or name in ("F16", "MXFP8"):
         found.append("mma with=f16-sums")
     if quantized and target != "sm_103":
         found.append("mma with=int8")
