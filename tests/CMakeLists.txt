@@ -43,6 +43,7 @@ qj_add_test_program(platform qj_platform)
 qj_add_test_program(cache qj_cache qj_platform)
 qj_add_test_program(codegen qj_codegen)
 qj_add_test_program(runtime qj_runtime qj_codegen qj_cache qj_platform)
+target_sources(test_runtime PRIVATE operations/harness/mxfp8.cpp)
 qj_add_test_program(tools qj_tools quantjit::quantjit)
 qj_add_test_program(operations quantjit::quantjit qj_codegen)  # the descriptions say where test weights keep scales
 

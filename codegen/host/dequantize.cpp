@@ -12,8 +12,9 @@ void write_dequantize(Writer& kernel) {
   const Weights weights(kernel, offsetof(DequantizeArgs, weights));
   const Value y = kernel.argument(offsetof(DequantizeArgs, y), Scalar::pointer);
   const Value multiplier = kernel.argument(offsetof(DequantizeArgs, multiplier), Scalar::f32);
+  const Weights::Row row = weights.row(kernel.first_row);
   kernel.each_step([&](Value step, int count) {
-    Decoder decoder = weights.decoder(kernel.first_row, step, count);
+    Decoder decoder = weights.decoder(row, step, count);
     const Value output = y + step * (steps.weights * bytes_of(type));
     for (int part = 0; part < decoder.parts(); ++part) {
       const int first = part * decoder.part_weights();

@@ -15,8 +15,7 @@ constexpr int kInfinity = 0x7F800000;
 /// Codes are widened soonest with this exponent.
 constexpr int kWidened = -8;
 
-/// For each scale, two powers of two that take a widened code to its value. One alone would overflow before the values
-/// do, and that of a block of zeros would be subnormal, which is slow.
+/// For each scale, two powers of two that take a widened code to its value. One would overflow before all values do.
 std::vector<std::int8_t> factor_table() {
   std::array<std::array<float, 2>, 256> factors{};
   for (int scale = 0; scale < 256; ++scale) {
@@ -52,10 +51,9 @@ Value round_to_code(Value bits) {
 
 }  // namespace
 
-Value ScaleArray::at(Value row, Value block) const {
-  const Value own = first_row_ + row;
-  const Value start = bytes_ + ((own & 31) * per_row_ + (own >> 5 & 3) * per_32_rows_ + (own >> 7) * per_128_rows_);
-  return start + ((block >> 2) * per_4_blocks_ + (block & 3));
+Value ScaleArray::row(Value index) const {
+  const Value own = first_row_ + index;
+  return bytes_ + ((own & 31) * per_row_ + (own >> 5 & 3) * per_32_rows_ + (own >> 7) * per_128_rows_);
 }
 
 Value load_block(const Isa& isa, Value codes, Value scale) {

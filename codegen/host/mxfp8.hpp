@@ -11,8 +11,12 @@ class ScaleArray {
  public:
   explicit ScaleArray(Value scales) : scales_(scales) {}
 
-  /// The address of the scale of a row's `block`-th codes. Those of an aligned four blocks are adjacent.
-  [[nodiscard]] Value at(Value row, Value block) const;
+  /// The address of a row's first scale, and from there that of its `block`-th. Aligned fours are adjacent.
+  [[nodiscard]] Value row(Value index) const;
+  [[nodiscard]] Value in_row(Value start, Value block) const {
+    return start + ((block >> 2) * per_4_blocks_ + (block & 3));
+  }
+  [[nodiscard]] Value at(Value index, Value block) const { return in_row(row(index), block); }
 
  private:
   [[nodiscard]] Value member(std::size_t offset) const { return (scales_ + offset).load({Scalar::i64}); }

@@ -84,7 +84,8 @@ class PanelKernel {
   /// Rows past the end repeat the last one.
   void decode_rows(Value first_row, Value step, int weights) const {
     kernel_.loop("row", 0, lanes_, 1, [&](Value row) {
-      Decoder decoder = operands_.weights().decoder((first_row + row).min(kernel_.end_row - 1), step, weights);
+      const Weights::Row own = operands_.weights().row((first_row + row).min(kernel_.end_row - 1));
+      Decoder decoder = operands_.weights().decoder(own, step, weights);
       const Value words = rows_ + row * (4 * words_);
       if (!steps_.int8) {
         decoder.each_vector([&](Value vector, int offset) { (words + offset).store(vector); });

@@ -36,8 +36,12 @@ Plan plan_of(Family family, const Format& format, const Isa& isa, const Preferen
           preferences.int8 && !is_float(format)};
 }
 
-// Measured. Floats cost nothing to decode again, and four times as much to transpose.
-int few_tokens(const Problem& problem) { return has_only_floats(problem) ? 4 * kTileTokens : kTileTokens; }
+// Measured. Floats cost nothing to decode again, or little if they have scales, and four times as much to transpose.
+int few_tokens(const Problem& problem) {
+  if (!has_only_floats(problem)) return kTileTokens;
+  return problem.format->scales_apart || (problem.gated() && problem.up_format->scales_apart) ? 2 * kTileTokens
+                                                                                              : 4 * kTileTokens;
+}
 
 std::vector<Plan> candidates(const Problem& problem, const Isa& isa, std::int64_t tokens,
                              const Preferences& preferences) {

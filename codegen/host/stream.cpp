@@ -78,13 +78,15 @@ void write_tile(Writer& kernel, const Operands& operands, const std::vector<Valu
   for (Sums& sums : tile)
     for (int t = 0; t < tokens; ++t) sums.emplace_back(kernel.constant({f32, kernel.isa.lanes()}, 0));
 
+  std::vector<Weights::Row> starts(rows.size());
+  std::ranges::transform(rows, starts.begin(), [&](Value row) { return operands.weights().row(row); });
   kernel.each_step([&](Value step, int count) {
     const TileRecords records = operands.records(step, token, tokens);
     for (std::size_t r = 0; r < rows.size(); ++r) {
-      const Value blocks = operands.weights().blocks(rows[r], step);
+      const Value blocks = operands.weights().blocks(starts[r], step);
       for (int line = 0; line < kernel.problem.format->bytes_in_line(count); line += kCacheLine)
         (blocks + (kPrefetchBytes + line)).prefetch(1);
-      Decoder decoder = operands.weights().decoder(rows[r], step, count);
+      Decoder decoder = operands.weights().decoder(starts[r], step, count);
       if (kernel.steps.int8)
         add_codes(kernel, decoder, records, tile[r]);
       else

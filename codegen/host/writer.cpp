@@ -27,9 +27,9 @@ void Writer::each_vector(const std::function<void(Value row, int lanes)>& body) 
     next = loop("row", next, end_row - (lanes - 1), lanes, [&](Value row) { body(row, lanes); });
 }
 
-Decoder Weights::decoder(Value row, Value step, int count) const {
+Decoder Weights::decoder(const Row& row, Value step, int count) const {
   const Steps& steps = kernel_.steps;
-  const Value scales = scales_ ? scales_->at(row, step * (steps.weights / gpu::kScaledCodes)) : Value{};
+  const Value scales = scales_ ? scales_->in_row(row.scales, step * (steps.weights / gpu::kScaledCodes)) : Value{};
   return {*kernel_.problem.format, steps, kernel_.isa, blocks(row, step), scales, count};
 }
 

@@ -48,16 +48,22 @@ class Writer : public Function {
 /// A Rows among the kernel's arguments.
 class Weights {
  public:
+  struct Row {
+    Value index;
+    Value scales;  // found once, since LLVM leaves that arithmetic in any loop that it is written in
+  };
+
   Weights(Writer& kernel, std::size_t at)
       : kernel_(kernel),
         blocks_(kernel.argument(at + offsetof(Rows, blocks), Scalar::pointer)),
         scales_(kernel.scales(at + offsetof(Rows, scales), kernel.problem.format->scales_apart)) {}
 
-  [[nodiscard]] Value blocks(Value row, Value step) const {
-    return blocks_ + (row * kernel_.problem.row_bytes() + step * kernel_.steps.bytes);
+  [[nodiscard]] Row row(Value index) const { return {index, scales_ ? scales_->row(index) : Value{}}; }
+  [[nodiscard]] Value blocks(const Row& row, Value step) const {
+    return blocks_ + (row.index * kernel_.problem.row_bytes() + step * kernel_.steps.bytes);
   }
   /// Of a step that has `count` weights.
-  [[nodiscard]] Decoder decoder(Value row, Value step, int count) const;
+  [[nodiscard]] Decoder decoder(const Row& row, Value step, int count) const;
 
  private:
   Writer& kernel_;

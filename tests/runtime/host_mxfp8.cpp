@@ -5,10 +5,12 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstring>
 #include <limits>
 
 #include "codegen/sample.hpp"
 #include "host_levels.hpp"
+#include "operations/harness/mxfp8.hpp"
 #include "support/catch.hpp"
 
 namespace qj::host {
@@ -16,25 +18,7 @@ namespace {
 
 using enum Activation;
 using enum FloatType;
-
-double value_of(int code) {
-  if (code % 128 == 127) return NAN;
-  const int exponent = code / 8 % 16;
-  const double size = exponent == 0 ? std::ldexp(code % 8, -9) : std::ldexp(8 + code % 8, exponent - 10);
-  return code < 128 ? size : -size;
-}
-
-int code_of(double value) {
-  static const std::vector<double> kTies = [] {
-    std::vector<double> ties(126);
-    for (int code = 0; code < 126; ++code) ties[code] = (value_of(code) + value_of(code + 1)) / 2;
-    return ties;
-  }();
-  if (std::isnan(value)) return 127;
-  const auto [below, above] = std::ranges::equal_range(kTies, std::abs(value));
-  const auto code = static_cast<int>(below - kTies.begin());
-  return code + (below != above ? code % 2 : 0) + (std::signbit(value) ? 128 : 0);
-}
+using test::value_of_code;
 
 /// Matrices of one shape. The padding of their scales, and any of their rows, is poison.
 struct Scaled {
@@ -44,29 +28,21 @@ struct Scaled {
     scales.assign(matrices * matrix_scales(), test::kPoison);
   }
 
-  [[nodiscard]] std::int64_t matrix_scales() const {
-    return tiled ? ceil_div(rows, 128) * ceil_div(width, 128) * 512 : rows * width / 32;
-  }
+  [[nodiscard]] qj_scale_layout layout() const { return tiled ? QJ_SCALES_128X4 : QJ_SCALES_LINEAR; }
+  [[nodiscard]] std::int64_t matrix_scales() const { return test::scale_bytes(layout(), width / 32, rows); }
 
   /// Of the i-th value, counting through all the matrices.
   [[nodiscard]] std::int64_t code_at(std::int64_t i) const { return i / width * stride + i % width; }
   [[nodiscard]] std::int64_t scale_at(std::int64_t i) const {
-    if (!tiled) return i / 32;
-    const std::int64_t m = i / width % rows;
-    const std::int64_t c = i % width / 32;
-    return i / width / rows * matrix_scales() + (m / 128 * ceil_div(width, 128) + c / 4) * 512 + m % 32 * 16 +
-           m / 32 % 4 * 4 + c % 4;
+    return i / width / rows * matrix_scales() +
+           test::scale_offset(layout(), width / 32, i / width % rows, i % width / 32);
   }
 
   void quantize(const std::vector<float>& values) {
     for (std::int64_t first = 0; first < std::ssize(values); first += 32) {
-      double peak = 0;
-      for (int i = 0; i < 32; ++i) peak = std::fmax(peak, std::abs(values[first + i]));
-      int scale = 0;
-      for (double reach = std::ldexp(448.0, -127); scale < 254 && reach < peak; reach *= 2) ++scale;
-      scales[scale_at(first)] = static_cast<std::byte>(scale);
-      for (std::int64_t i = first; i < first + 32; ++i)
-        codes[code_at(i)] = static_cast<std::byte>(code_of(std::ldexp(double{values[i]}, 127 - scale)));
+      const test::ScaledBlock block = test::quantized(std::span(values).subspan(first).first<32>());
+      scales[scale_at(first)] = std::byte{block.scale};
+      std::memcpy(&codes[code_at(first)], block.codes.data(), 32);
     }
   }
 
@@ -75,7 +51,7 @@ struct Scaled {
     for (std::int64_t i = 0; i < std::ssize(all); ++i) {
       const int scale = std::to_integer<int>(scales[scale_at(i)]);
       const double factor = scale == 255 ? INFINITY : std::ldexp(1.0, scale - 127);
-      all[i] = static_cast<float>(value_of(std::to_integer<int>(codes[code_at(i)])) * factor);
+      all[i] = static_cast<float>(value_of_code(std::to_integer<int>(codes[code_at(i)])) * factor);
     }
     return all;
   }
@@ -118,7 +94,7 @@ Bytes hard_inputs(FloatType type, std::int64_t count) {
     const std::int64_t block = i / 32;
     const auto exponent = static_cast<int>(type == f16 ? block % 43 - 34 : block % 281 - 160);
     const auto code = static_cast<int>(random.between(0, 125));
-    double size = random.between(0, 3) == 0 ? value_of(code) : (value_of(code) + value_of(code + 1)) / 2;
+    double size = random.between(0, 3) == 0 ? value_of_code(code) : (value_of_code(code) + value_of_code(code + 1)) / 2;
     if (i % 32 == block % 32) size = 448;
     float value = static_cast<float>(std::ldexp(size, exponent));
     if (block % 5 == 0) value = std::ldexp(50 * random.bell(), exponent);
