@@ -1,22 +1,24 @@
-// The three float types of activations, as the host reads and writes them.
+// The types of activations, as the host reads and writes them.
 #pragma once
-
-#include <quantjit/quantjit.h>
 
 #include <array>
 #include <bit>
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
+#include <quantjit/quantjit.hpp>
 #include <span>
 #include <string_view>
 #include <vector>
 
+#include "tools/mxfp8.hpp"
+
 namespace qj::tools {
 
-inline constexpr std::array<std::string_view, 3> kTypeNames{"f32", "f16", "bf16"};
+inline constexpr std::array<std::string_view, 4> kTypeNames{"f32", "f16", "bf16", "mxfp8"};
 
-constexpr std::size_t bytes_of(qj_type type) { return type == QJ_F32 ? 4 : 2; }
+/// Of an element, without any scale.
+constexpr std::size_t bytes_of(qj_type type) { return type == QJ_F32 ? 4 : type == QJ_MXFP8 ? 1 : 2; }
 
 /// A value at any alignment.
 template <class T>
@@ -26,6 +28,7 @@ T load(const std::byte* from) {
   return value;
 }
 
+/// Not for MXFP8.
 inline float load_float(qj_type type, const std::byte* from) {
   if (type == QJ_F32) return load<float>(from);
   const std::uint32_t bits = load<std::uint16_t>(from);
@@ -37,6 +40,7 @@ inline float load_float(qj_type type, const std::byte* from) {
 
 /// Rounds to nearest even.
 inline std::vector<std::byte> store_floats(qj_type type, std::span<const float> values) {
+  if (type == QJ_MXFP8) return quantize_finite(values);
   std::vector<std::byte> bytes(values.size() * bytes_of(type));
   for (std::size_t i = 0; i < values.size(); ++i) {
     auto bits = std::bit_cast<std::uint32_t>(values[i]);
@@ -48,6 +52,7 @@ inline std::vector<std::byte> store_floats(qj_type type, std::span<const float> 
 }
 
 inline std::vector<float> load_floats(qj_type type, std::span<const std::byte> bytes) {
+  if (type == QJ_MXFP8) return quantjit::reference_decode(QJ_FORMAT_MXFP8, bytes.data(), code_count(bytes));
   std::vector<float> values(bytes.size() / bytes_of(type));
   for (std::size_t i = 0; i < values.size(); ++i) values[i] = load_float(type, &bytes[i * bytes_of(type)]);
   return values;

@@ -17,6 +17,10 @@ constexpr int kFailed = 1;
 constexpr int kBadUsage = 2;
 constexpr int kMaxThreads = 1024;
 constexpr const char* kShapeHelp = "Weights per row by rows; then experts, and how many each token uses";
+constexpr const char* kModelHelp = "A GGUF or safetensors file, or any of its shards";
+constexpr const char* kOperationHelp = "matmul, pack, unpack, dequantize or quantize";
+constexpr const char* kScalesHelp = "The layout of MXFP8's scales: linear or 128x4 (default: linear)";
+constexpr const char* kTypeHelp = "f32, f16, bf16 or mxfp8 (default: f32)";
 constexpr const char* kActivationHelp = "Gate the matmul with swiglu, geglu or swiglu-clamped";
 
 template <class Parse>
@@ -55,7 +59,7 @@ void add_device(CLI::App& app, DeviceOptions& device) {
 }
 
 void add_unpacked(CLI::App& app, qj_layout& layout) {
-  app.add_flag_callback("--unpacked", [&layout] { layout = QJ_UNPACKED; }, "Read GGUF bytes without packing them");
+  app.add_flag_callback("--unpacked", [&layout] { layout = QJ_UNPACKED; }, "Read the weights without packing them");
 }
 
 CLI::Option* add_fused_weight(CLI::App& app, Form& form) {
@@ -74,7 +78,7 @@ std::vector<CLI::Option*> add_form(CLI::App& app, Form& form) {
 }
 
 void add_matrices(CLI::App& app, Selection& selection) {
-  CLI::Option* const model = app.add_option("model", selection.model, "A GGUF file, or any of its shards");
+  CLI::Option* const model = app.add_option("model", selection.model, kModelHelp);
   app.add_option("--tensor", selection.tensors, "Only the model's tensors that match, such as 'blk.0.*'; may repeat")
       ->allow_extra_args(false)
       ->needs(model);
@@ -82,10 +86,10 @@ void add_matrices(CLI::App& app, Selection& selection) {
   add_list(app, "--shape", selection.shapes, parse_shape, kShapeHelp)->type_name("KxN[xEXPERTSxTOPK],...");
   add_list(app, "--activation", selection.activations, parse_activation, kActivationHelp)->type_name("A,A");
   for (CLI::Option* option : add_form(app, selection.form)) option->excludes(model);
-  add_list(app, "--types", selection.types, parse_types, "f32, f16, bf16, or INPUT:OUTPUT (default: f32)")
+  add_list(app, "--types", selection.types, parse_types, "f32, f16, bf16, mxfp8, or INPUT:OUTPUT (default: f32)")
       ->type_name("T,T");
-  add_list(app, "--operation", selection.operations, parse_operation, "matmul, pack, unpack or dequantize")
-      ->type_name("O,O");
+  add_list(app, "--scales", selection.scale_layouts, parse_scale_layout, kScalesHelp)->type_name("L,L");
+  add_list(app, "--operation", selection.operations, parse_operation, kOperationHelp)->type_name("O,O");
   add_list(app, "--layout", selection.layouts, parse_layout, "packed or unpacked weights (default: packed)")
       ->type_name("L,L");
   app.add_flag_callback(
@@ -124,7 +128,8 @@ std::pair<CLI::App&, Options&> add_command(CLI::App& parent, const std::string& 
 
 void define_info(CLI::App& app) {
   auto [command, options] = add_command(app, "info", "Describe this machine, or a model", info);
-  CLI::Option* const model = command.add_option("model", options.model, "A GGUF file, to list and fit to each GPU");
+  CLI::Option* const model =
+      command.add_option("model", options.model, "A GGUF or safetensors file, to list and fit to each GPU");
   add_value(command, "--tokens", options.tokens, parse_tokens, "The most tokens in one matmul (default: 512)")
       ->type_name("M")
       ->needs(model);
@@ -143,10 +148,17 @@ void define_prewarm(CLI::App& app) {
 
 void define_run(CLI::App& app) {
   auto [command, options] = add_command(app, "run", "Multiply activations by a tensor of a model", run);
-  command.add_option("model", options.model, "A GGUF file, or any of its shards")->required();
+  command.add_option("model", options.model, kModelHelp)->required();
   command.add_option("tensor", options.tensor, "Such as blk.0.ffn_up.weight")->required();
   command.add_option("--input", options.input, "A .npy file of floats, of shape (..., K)")->required();
   command.add_option("--output", options.output, "The .npy file to write: float32, of shape (..., N)")->required();
+  command.add_option("--input-scales", options.input_scales, "A .npy file of scales: the input is then MXFP8's codes");
+  command.add_option("--output-scales", options.output_scales,
+                     "The .npy file for scales: the output is then MXFP8's codes");
+  add_value(command, "--input-type", options.input_type, parse_type,
+            "Round floats to f16 or bf16 first, or quantize them to mxfp8");
+  add_value(command, "--output-type", options.output_type, parse_type, kTypeHelp);
+  add_value(command, "--scales", options.scale_layout, parse_scale_layout, kScalesHelp);
   CLI::Option* const activation =
       add_value(command, "--activation", options.form.activation, parse_activation, kActivationHelp);
   add_fused_weight(command, options.form);
@@ -165,6 +177,15 @@ void define_run(CLI::App& app) {
   add_unpacked(command, options.layout);
 }
 
+void define_quantize(CLI::App& app) {
+  auto [command, options] = add_command(app, "quantize", "Quantize activations to MXFP8", quantize);
+  command.add_option("--input", options.input, "A .npy file of floats, of shape (..., K)")->required();
+  command.add_option("--output", options.output, "The .npy file for the codes: uint8, of that shape")->required();
+  command.add_option("--output-scales", options.output_scales, "The .npy file for their scales")->required();
+  add_value(command, "--scales", options.scale_layout, parse_scale_layout, kScalesHelp);
+  add_device(command, options.device);
+}
+
 void define_emit(CLI::App& app) {
   auto [command, options] = add_command(app, "emit", "Print the code of one kernel", emit);
   add_value(command, "--format", options.format, parse_format, "The weight format")->required();
@@ -174,9 +195,11 @@ void define_emit(CLI::App& app) {
   add_value(command, "--tokens", options.tokens, parse_tokens, "The token count (default: 1)")->type_name("M");
   command.add_option("--target", options.target, "Such as sm_90a or cpu (default: the first GPU, or else the CPU)");
   add_value(command, "--as", options.code, parse_code_form, "source, ptx or cubin for a GPU; llvm-ir for a CPU");
-  add_value(command, "--input-type", options.types.input, parse_type, "f32, f16 or bf16 (default: f32)");
-  add_value(command, "--output-type", options.types.output, parse_type, "f32, f16 or bf16 (default: f32)");
-  add_value(command, "--operation", options.operation, parse_operation, "matmul, pack, unpack or dequantize");
+  add_value(command, "--input-type", options.input, parse_type,
+            "f32, f16, bf16 or mxfp8 (default: f32, or mxfp8 for MXFP8 weights)");
+  add_value(command, "--output-type", options.output, parse_type, kTypeHelp);
+  add_value(command, "--scales", options.scale_layout, parse_scale_layout, kScalesHelp);
+  add_value(command, "--operation", options.operation, parse_operation, kOperationHelp);
   command.add_option("--plan", options.plan, "Use this plan, or the best that has these words");
   add_unpacked(command, options.layout);
 }
@@ -189,6 +212,9 @@ void define_bench(CLI::App& app) {
       command.add_flag("--block", options.block, "Time a feed-forward block: KxN gated, then NxK; fused and not");
   for (const char* other : {"model", "--operation", "--per-slot", "--combine", "--candidates", "--families"})
     block->excludes(other);
+  add_value(command, "--hidden-type", options.hidden_type, parse_type,
+            "The type between a block's matmuls (default: the input's)")
+      ->needs(block);
   command.add_flag("--between", options.between, "Also time with an unrelated kernel after each call");
   command.add_flag("--host-cost", options.host_cost, "Also time the calling thread, beside a plain kernel launch");
   command.add_flag("--csv", options.csv, "Print CSV");
@@ -242,8 +268,8 @@ int dispatch(int argc, char** argv) {
   CLI::App app("Quantized matmul kernels, written at run time for this device, format and shape.", "quantjit");
   app.set_version_flag("--version", qj_version());
   app.require_subcommand(0, 1);
-  for (const auto define :
-       {define_info, define_prewarm, define_run, define_emit, define_bench, define_check, define_cache, define_sample})
+  for (const auto define : {define_info, define_prewarm, define_run, define_quantize, define_emit, define_bench,
+                            define_check, define_cache, define_sample})
     define(app);
   refuse_empty_values(app);
   try {

@@ -417,6 +417,7 @@ def test_info_lists_formats_as_gguf_defines_them() -> None:
     assert formats
     assert "QUANTJIT_CACHE_DIR" in text
     known = {kind.value: (kind.name, *sizes) for kind, sizes in gguf.GGML_QUANT_SIZES.items()}
+    known[1000] = ("MXFP8", 32, 33)  # which GGUF cannot hold
     known[42] = ("Q2_0", 64, 18)  # from ggml's source, as the package is older than it
     for entry in formats:
         assert entry["name"] in text

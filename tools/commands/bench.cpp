@@ -25,7 +25,7 @@ namespace {
 /// one's matrices, so a fused weight has only the first of them.
 enum BlockPart : std::uint8_t { kGated, kDown, kPlainGate, kPlainUp };
 
-std::vector<Group> block_groups(const Projection& gated, const Selection& selection) {
+std::vector<Group> block_groups(const Projection& gated, const Selection& selection, std::optional<qj_type> hidden) {
   const Shape& shape = gated.shape;
   const qj_format_info& format = quantjit::format_by_id(gated.format);
   if (!gated.gated()) throw std::runtime_error("--block needs an activation other than none");
@@ -37,15 +37,28 @@ std::vector<Group> block_groups(const Projection& gated, const Selection& select
                                             {.per_slot = true, .combine = true})}};
   for (const Matrix& matrix : gated.matrices())
     parts.push_back({{matrix.format, {matrix.k, matrix.n, shape.experts, shape.top_k}}});
-  add_cases(parts[kDown], QJ_MATMUL, selection, {});
-  for (Group& part : parts) {
-    if (&part == &parts[kDown]) continue;
-    for (const auto& [down, tokens, kernel] : parts[kDown].cases) {
-      part.cases.push_back({part.projection.problem(QJ_MATMUL, down.layout, {down.input, down.input}), tokens});
-      part.cases.back().problem.plan = down.plan;
+  for (Group& part : parts) part.projection.scale_layout = gated.scale_layout;
+  for (const Types types : or_default(selection.types, {Types{}})) {
+    const qj_type between = hidden.value_or(types.input);
+    // No engine quantizes gate and up ahead of its activation.
+    const Types plain{types.input, between == QJ_MXFP8 ? QJ_BF16 : between};
+    const std::array<Types, 4> of_parts{{{types.input, between}, {between, types.output}, plain, plain}};
+    if (!gated.takes(of_parts[kGated]) || !parts[kDown].projection.takes(of_parts[kDown]))
+      throw std::runtime_error(fmt::format("{}: rows of MXFP8 must be a multiple of 32", shape.text()));
+    Selection narrowed = selection;
+    for (std::size_t part = 0; part < parts.size(); ++part) {
+      narrowed.types = {of_parts.at(part)};
+      add_cases(parts[part], QJ_MATMUL, narrowed, {});
     }
   }
   return parts;
+}
+
+/// "bf16:mxfp8:bf16" if the values between the matmuls have another type than the input.
+std::string block_types_text(const quantjit::Problem& gated, const Case& down) {
+  if (gated.input == gated.output) return down.types_text();
+  return fmt::format("{}:{}:{}", kTypeNames.at(gated.input), kTypeNames.at(gated.output),
+                     kTypeNames.at(down.problem.output));
 }
 
 bool reads_packed(const Case& one) { return one.problem.layout == QJ_PACKED || one.problem.operation == QJ_UNPACK; }
@@ -65,9 +78,9 @@ double flops_of(const Projection& projection, std::int64_t tokens) {
 std::size_t output_bytes(const Group& group, const Case& one) {
   const quantjit::Problem& problem = one.problem;
   if (problem.operation == QJ_PACK) return one.kernel.packed_bytes();
-  if (problem.operation == QJ_UNPACK) return group.projection.matrices().front().bytes();
-  const std::int64_t rows = problem.operation == QJ_MATMUL ? group.projection.output_rows(one.tokens) : problem.k;
-  return rows * problem.n * bytes_of(problem.output);
+  if (problem.operation == QJ_UNPACK) return group.projection.matrices().front().extent().bytes();
+  if (problem.operation == QJ_DEQUANTIZE) return problem.k * problem.n * bytes_of(problem.output);
+  return group.projection.output(problem, one.tokens).bytes();
 }
 
 /// Copies of a made-up matrix, in the layouts that its cases read.
@@ -75,9 +88,9 @@ class ColdMatrix {
  public:
   void load(const quantjit::Device& device, const Group& group, std::size_t index, std::size_t copies) {
     const Matrix matrix = group.projection.matrices().at(index);
-    const quantjit::Buffer original = upload_repeated(device, sample_rows(matrix, index), matrix.bytes());
+    const quantjit::Buffer original = upload_rows(device, sample_rows(matrix, index), matrix.extent());
     if (std::ranges::any_of(group.cases, reads_packed))
-      packed_.assign(device, pack_weights(device, group.packs.at(index), original), copies);
+      packed_.assign(device, pack_weights(device, group.packs.at(index), matrix, original), copies);
     if (!std::ranges::all_of(group.cases, reads_packed)) unpacked_.assign(device, original, copies);
   }
 
@@ -96,23 +109,21 @@ class Call {
   Call(const quantjit::Device& device, const Group& group, const Case& one, std::span<const ColdMatrix> weights)
       : case_(one),
         weights_(weights.first(group.projection.matrices().size())),
+        extents_(group.projection, one.problem, one.tokens),
         routes_(device, group.projection, even_routes(group.projection, one.tokens)) {}
 
-  void operator()(std::size_t i, const void* x, void* y, const quantjit::Buffer& workspace, qj_stream stream) const {
-    case_.kernel.matmul(routes_.add_to({.weights = weights_[0].copy(case_, i),
-                                        .x = x,
-                                        .y = y,
-                                        .tokens = case_.tokens,
-                                        .flags = QJ_CONSTANT_WEIGHTS,
-                                        .workspace = workspace.data(),
-                                        .workspace_bytes = workspace.size(),
-                                        .up_weights = weights_.size() > 1 ? weights_[1].copy(case_, i) : nullptr}),
-                        stream);
+  void operator()(std::size_t i, const std::byte* x, std::byte* y, const quantjit::Buffer& workspace,
+                  qj_stream stream) const {
+    const quantjit::MatmulArgs args{
+        .flags = QJ_CONSTANT_WEIGHTS, .workspace = workspace.data(), .workspace_bytes = workspace.size()};
+    const std::byte* const up = weights_.size() > 1 ? weights_[1].copy(case_, i) : nullptr;
+    case_.kernel.matmul(extents_.add_to(routes_.add_to(args), {weights_[0].copy(case_, i), up, x, y}), stream);
   }
 
  private:
   const Case& case_;
   std::span<const ColdMatrix> weights_;
+  MatmulExtents extents_;
   DeviceRoutes routes_;
 };
 
@@ -129,8 +140,13 @@ class Bench {
     const Projection& projection = group.projection;
     if (group.cases.empty()) return;
     const std::size_t copies = timer_.copy_count(projection.bytes(), bytes_read(projection, 1));
-    load(group, copies, weights_);
+    if (std::ranges::any_of(group.cases, [](const Case& one) { return one.problem.operation != QJ_QUANTIZE; }))
+      load(group, copies, weights_);
     for (const Case& one : group.cases) {
+      if (one.problem.operation == QJ_QUANTIZE) {
+        time_quantize(group, one);
+        continue;
+      }
       const std::size_t written = output_bytes(group, one);
       const std::size_t launches = timer_.launch_count(copies, one.tokens, written);
       outputs_.resize(device_, written, launches);
@@ -160,6 +176,7 @@ class Bench {
     std::string plan;
     std::size_t bytes;
     double flops;
+    std::string types = one.types_text();
   };
 
   /// Gives the columns.
@@ -179,34 +196,55 @@ class Bench {
       into[index].load(device_, group, index, copies);
   }
 
-  /// Timing does not mind where a token starts, so one buffer of each type serves every shape.
-  const std::byte* input(const Group& group, const Case& one) {
+  /// Timing does not mind where a token starts, so one sample of each type serves every shape.
+  quantjit::Buffer input(const Group& group, const Case& one) {
+    constexpr std::int64_t kSampleWidth = 257 * kCodesPerScale;
     const qj_type type = one.problem.input;
-    const std::size_t bytes = group.projection.input_rows(group.max_tokens()) * one.problem.k * bytes_of(type);
-    quantjit::Buffer& x = inputs_[type];
-    if (x.size() < bytes) x = upload_repeated(device_, sample_tokens(8191, type), bytes);
-    return x.data();
+    const Extent extent = group.projection.input(one.problem, one.tokens);
+    std::vector<std::byte>& sample = tokens_[type];
+    if (sample.empty()) sample = sample_tokens(kSampleWidth, type);
+    if (!extent.scales) return upload_repeated(device_, sample, extent.bytes());
+    quantjit::Buffer x = upload_repeated(device_, std::span(sample).first(code_count(sample)), extent.bytes());
+    const quantjit::Buffer scales =
+        upload_repeated(device_, std::span(sample).subspan(code_count(sample)), extent.matrix_scale_bytes());
+    x.write(scales.data(), scales.size(), extent.value_bytes());
+    return x;
   }
 
   void time_matmul(const Group& group, const Case& one, std::size_t launches) {
     const Projection& projection = group.projection;
     const quantjit::Buffer workspace = device_.alloc(one.kernel.workspace_bytes(one.tokens));
-    const std::byte* x = input(group, one);
+    const quantjit::Buffer x = input(group, one);
     const Call call(device_, group, one, weights_);
     report({projection, one, group.operation_text(one), one.plan_text(), bytes_read(projection, one.tokens),
             flops_of(projection, one.tokens)},
-           launches, [&](std::size_t i, qj_stream stream) { call(i, x, outputs_[i], workspace, stream); });
+           launches, [&](std::size_t i, qj_stream stream) { call(i, x.data(), outputs_[i], workspace, stream); });
+  }
+
+  /// The input is not cold: in a model, the kernel before has just written it.
+  void time_quantize(const Group& group, const Case& one) {
+    const quantjit::Buffer x = input(group, one);
+    const Extent y = group.projection.output(one.problem, one.tokens);
+    const std::size_t launches = timer_.launch_count(timer_.copy_count(y.bytes(), y.bytes()), one.tokens, y.bytes());
+    outputs_.resize(device_, y.bytes(), launches);
+    report({group.projection, one, group.operation_text(one), "", x.size() + y.bytes(), 0}, launches,
+           [&](std::size_t i, qj_stream stream) {
+             one.kernel.quantize({x.data(), outputs_[i], y.scales_in(outputs_[i]), y.rows}, stream);
+           });
   }
 
   void time_conversion(const Group& group, const Case& one, std::size_t launches) const {
     const std::size_t bytes = group.projection.matrices().front().bytes() + output_bytes(group, one);
+    const Extent unpacked = group.projection.matrices().front().extent();
     report({group.projection, one, group.operation_text(one), "", bytes, 0}, launches,
            [&](std::size_t i, qj_stream stream) {
              const std::byte* weights = weights_[0].copy(one, i);
-             if (one.problem.operation == QJ_PACK) one.kernel.pack(weights, outputs_[i], stream);
-             if (one.problem.operation == QJ_UNPACK) one.kernel.unpack(weights, outputs_[i], stream);
+             const std::byte* scales = reads_packed(one) ? nullptr : unpacked.scales_in(weights);
+             if (one.problem.operation == QJ_PACK) one.kernel.pack_with_scales(weights, scales, outputs_[i], stream);
+             if (one.problem.operation == QJ_UNPACK)
+               one.kernel.unpack_with_scales(weights, outputs_[i], unpacked.scales_in(outputs_[i]), stream);
              if (one.problem.operation == QJ_DEQUANTIZE)
-               one.kernel.dequantize({.weights = weights, .y = outputs_[i]}, stream);
+               one.kernel.dequantize({.weights = weights, .y = outputs_[i], .weight_scales = scales}, stream);
            });
   }
 
@@ -214,16 +252,21 @@ class Bench {
     const auto case_of = [&](BlockPart part) -> const Case& { return parts[part].cases[index]; };
     const std::int64_t tokens = case_of(kDown).tokens;
     const std::size_t written = output_bytes(parts[kDown], case_of(kDown));
-    const std::size_t half = output_bytes(parts[kGated], case_of(kGated));  // gate's results, or up's
+    // Gate's results, or up's.
+    const std::size_t half = output_bytes(parts[kPlainGate], case_of(kPlainGate)) / (parts.size() > kPlainUp ? 1 : 2);
     const std::size_t both = (2 * half + QJ_ALIGNMENT - 1) / QJ_ALIGNMENT * QJ_ALIGNMENT;
-    const std::size_t launches = timer_.launch_count(copies, tokens, written + both);
+    // MXFP8 lies after them, where the unfused block finds what the fused one left.
+    const std::size_t between = case_of(kGated).problem.output == QJ_MXFP8 ? both : 0;
+    const std::size_t hidden_bytes = std::max(both, between + output_bytes(parts[kGated], case_of(kGated)));
+    const std::size_t launches = timer_.launch_count(copies, tokens, written + hidden_bytes);
     outputs_.resize(device_, written, launches);
-    hidden_.resize(device_, both, launches);
+    hidden_.resize(device_, hidden_bytes, launches);
     std::size_t workspace_bytes = 0;
     for (const Group& part : parts)
       workspace_bytes = std::max(workspace_bytes, part.cases[index].kernel.workspace_bytes(tokens));
     const quantjit::Buffer workspace = device_.alloc(workspace_bytes);
-    const std::byte* x = input(parts[kGated], case_of(kGated));
+    const quantjit::Buffer tokens_in = input(parts[kGated], case_of(kGated));
+    const std::byte* const x = tokens_in.data();
 
     std::vector<Call> calls;
     constexpr std::array<std::size_t, 4> kFirstMatrix{0, 2, 0, 1};  // of each part, in `weights_`
@@ -237,18 +280,19 @@ class Bench {
                   operation,
                   case_of(first).plan_text() + " | " + case_of(kDown).plan_text(),
                   bytes_read(gated, tokens) + bytes_read(down, tokens),
-                  flops_of(gated, tokens) + flops_of(down, tokens)};
+                  flops_of(gated, tokens) + flops_of(down, tokens),
+                  block_types_text(case_of(kGated).problem, case_of(kDown))};
     };
 
     report(work("block", kGated), launches, [&](std::size_t i, qj_stream stream) {
-      calls[kGated](i, x, hidden_[i], workspace, stream);
-      calls[kDown](i, hidden_[i], outputs_[i], workspace, stream);
+      calls[kGated](i, x, hidden_[i] + between, workspace, stream);
+      calls[kDown](i, hidden_[i] + between, outputs_[i], workspace, stream);
     });
     report(work("unfused-block", kPlainGate), launches, [&](std::size_t i, qj_stream stream) {
       calls[kPlainGate](i, x, hidden_[i], workspace, stream);
       if (calls.size() > kPlainUp) calls[kPlainUp](i, x, hidden_[i] + half, workspace, stream);
       device_.sweep(hidden_[i], both, stream);  // in place of an engine's own activation kernel
-      calls[kDown](i, hidden_[i], outputs_[i], workspace, stream);
+      calls[kDown](i, hidden_[i] + between, outputs_[i], workspace, stream);
     });
   }
 
@@ -265,7 +309,7 @@ class Bench {
                                  fmt::format("{:.3f}", bytes_per_second / timer_.bandwidth()),
                                  work.operation,
                                  work.one.layout_text(),
-                                 work.one.types_text()};
+                                 work.types};
     const Launch unrelated = [&](std::size_t, qj_stream stream) { timer_.run_unrelated(stream); };
     if (options_.between) {
       const double total = timer_.time(launches, [&](std::size_t i, qj_stream stream) {
@@ -285,7 +329,7 @@ class Bench {
   Timer timer_;
   double unrelated_seconds_;
   Table table_;
-  std::map<qj_type, quantjit::Buffer> inputs_;
+  std::map<qj_type, std::vector<std::byte>> tokens_;
   std::array<ColdMatrix, 3> weights_;  // a projection's one or two, and last a block's down matrix
   Copies hidden_;
   Copies outputs_;
@@ -303,7 +347,7 @@ void bench(const BenchOptions& options) {
     std::vector<Group> groups;
     for (const Projection& projection : projections.chosen) {
       if (options.block) {
-        std::ranges::move(block_groups(projection, selection), std::back_inserter(groups));
+        std::ranges::move(block_groups(projection, selection, options.hidden_type), std::back_inserter(groups));
         continue;
       }
       Group& group = groups.emplace_back(Group{projection});

@@ -16,6 +16,7 @@ struct BenchOptions {
   DeviceOptions device;
   std::vector<std::string> prewarm;  // targets to compile for, in place of running
   bool block = false;
+  std::optional<qj_type> hidden_type;  // between a block's matmuls
   bool between = false;
   bool host_cost = false;
   bool csv = false;
@@ -48,6 +49,11 @@ struct RunOptions {
   std::string slot_weights;
   std::string input;
   std::string output;
+  std::string input_scales;  // these two are empty unless the files hold MXFP8
+  std::string output_scales;
+  std::optional<qj_type> input_type;
+  std::optional<qj_type> output_type;
+  qj_scale_layout scale_layout = QJ_SCALES_LINEAR;
   Form form;  // its gating; the rest follows from the files
   std::optional<qj_clamp> clamp;
   bool bias = false;
@@ -56,13 +62,24 @@ struct RunOptions {
 };
 void run(const RunOptions& options);
 
+struct QuantizeOptions {
+  std::string input;
+  std::string output;
+  std::string output_scales;
+  qj_scale_layout scale_layout = QJ_SCALES_LINEAR;
+  DeviceOptions device;
+};
+void quantize(const QuantizeOptions& options);
+
 struct EmitOptions {
   qj_format format = 0;
   Shape shape;
   Form form;
   qj_operation operation = QJ_MATMUL;
   qj_layout layout = QJ_PACKED;
-  Types types;
+  std::optional<qj_type> input;
+  qj_type output = QJ_F32;
+  qj_scale_layout scale_layout = QJ_SCALES_LINEAR;
   std::int64_t tokens = 1;
   std::string plan;
   std::string target;

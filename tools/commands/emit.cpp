@@ -14,8 +14,12 @@ void emit(const EmitOptions& options) {
   const quantjit::Library library = open_library();
   const std::string target = options.target.empty() ? detect_targets(library).front() : options.target;
   require_experts_for(options.form, {options.shape});
-  const Projection projection = make_projection(options.format, options.shape, options.form);
-  quantjit::Problem problem = projection.problem(options.operation, options.layout, options.types);
+  Projection projection = make_projection(options.format, options.shape, options.form);
+  projection.scale_layout = options.scale_layout;
+  // That is what hardware with block-scaled MMA multiplies such weights by.
+  const bool scaled = options.format == QJ_FORMAT_MXFP8 && options.operation == QJ_MATMUL;
+  const Types types{options.input.value_or(scaled ? QJ_MXFP8 : QJ_F32), options.output};
+  quantjit::Problem problem = projection.problem(options.operation, options.layout, types);
   problem.plan = options.plan;
   const std::string code = library.emit(target, problem, options.tokens, options.code);
   std::fwrite(code.data(), 1, code.size(), stdout);

@@ -156,7 +156,7 @@ Json model_json(const Model& model, const std::vector<Projection>& projections, 
   Json tensors = Json::array();
   for (const Tensor& tensor : model.tensors()) {
     Json& entry = tensors.emplace_back(
-        Json{{"name", tensor.name}, {"type", type_name(tensor.type)}, {"shape", tensor.dims}, {"skipped", nullptr}});
+        Json{{"name", tensor.name}, {"type", type_name(tensor)}, {"shape", tensor.dims}, {"skipped", nullptr}});
     if (const auto reason = why_skipped(model, tensor)) entry["skipped"] = *reason;
   }
   return {{"files", model.paths()}, {"tensors", tensors}, {"matmuls", matmuls_json(projections)}, {"memory", memory}};
@@ -166,7 +166,7 @@ void print_model(const Model& model, const std::vector<Projection>& projections,
   constexpr int kUsualNameLength = 32;
   const Table table({{"tensor", -kUsualNameLength}, {"type", -8}, {"shape", -16}, {"skipped", -1}}, false);
   for (const Tensor& tensor : model.tensors())
-    table.print({tensor.name, type_name(tensor.type), fmt::to_string(fmt::join(tensor.dims, "x")),
+    table.print({tensor.name, type_name(tensor), fmt::to_string(fmt::join(tensor.dims, "x")),
                  why_skipped(model, tensor).value_or("")});
   fmt::print("\n");
   const Table matmuls({{"matmul", -19}, {"format", -15}, {"shape", -16}, {"tensors", -1}}, false);

@@ -3,15 +3,11 @@
 
 #include <algorithm>
 #include <array>
-#include <functional>
-#include <numeric>
 #include <optional>
 #include <stdexcept>
 
-#include "platform/file.hpp"
 #include "tools/commands/commands.hpp"
-#include "tools/files/npy.hpp"
-#include "tools/files/reader.hpp"
+#include "tools/files/activations.hpp"
 #include "tools/files/roles.hpp"
 #include "tools/text.hpp"
 #include "tools/workload/operands.hpp"
@@ -19,56 +15,8 @@
 namespace qj::tools {
 namespace {
 
-using Sides = std::vector<std::int64_t>;
-
-/// A long input goes through in batches of about this much input and output, so memory does not grow with it.
-constexpr std::int64_t kBatchBytes = std::int64_t{256} << 20;
-
-Sides without_last(const Sides& sides) { return {sides.begin(), sides.end() - 1}; }
-
-Sides with_last(Sides sides, std::int64_t last) {
-  sides.push_back(last);
-  return sides;
-}
-
-/// A .npy file, which is named in any failure.
-class Input {
- public:
-  Input(const std::string& path, NpyArray::Kind kind)
-      : path_(path),
-        file_(path),
-        array_(named([&] { return NpyArray(std::as_bytes(std::span(file_.bytes())), kind); })) {}
-
-  [[nodiscard]] const Sides& shape() const { return array_.shape(); }
-
-  [[noreturn]] void refuse_shape(const std::string& why) const {
-    throw std::runtime_error(fmt::format("{}: its shape is {}, but {}", quote(path_), npy_shape_text(shape()), why));
-  }
-
-  template <class T>
-  [[nodiscard]] std::vector<T> read(std::int64_t first, std::int64_t count) const {
-    std::vector<T> values(count);
-    named([&] { array_.read(first, std::span(values)); });
-    return values;
-  }
-
- private:
-  template <class Action>
-  std::invoke_result_t<Action> named(Action action) const {
-    try {
-      return action();
-    } catch (const std::runtime_error& error) {
-      throw std::runtime_error(fmt::format("{}: {}", quote(path_), error.what()));
-    }
-  }
-
-  std::string path_;
-  platform::MappedFile file_;
-  NpyArray array_;
-};
-
 std::string tensor_text(const Tensor& tensor) {
-  return fmt::format("{} ({} {})", quote(tensor.name), type_name(tensor.type), fmt::join(tensor.dims, "x"));
+  return fmt::format("{} ({} {})", quote(tensor.name), type_name(tensor), fmt::join(tensor.dims, "x"));
 }
 
 /// The tensor, and then any up tensor.
@@ -94,16 +42,17 @@ std::vector<const Tensor*> find_tensors(const Model& model, const RunOptions& op
 
 /// The files that a run reads beside the model.
 struct Inputs {
-  Input x;
-  std::optional<Input> ids;
-  std::optional<Input> slot_weights;
+  ActivationReader x;
+  std::optional<NpyFile> ids;
+  std::optional<NpyFile> slot_weights;
 
-  Inputs(const RunOptions& options, const Tensor& tensor) : x(options.input, NpyArray::Kind::floats) {
+  Inputs(const RunOptions& options, const Tensor& tensor)
+      : x({options.input, options.input_scales}, options.scale_layout) {
     const std::int64_t k = tensor.dim(0);
     if (x.shape().empty() || x.shape().back() != k)
-      x.refuse_shape(fmt::format("{} is {}x{} (KxN) and takes the shape (tokens, {}){}", quote(tensor.name), k,
-                                 tensor.dim(1), k,
-                                 x.shape().size() == 2 && x.shape()[0] == k ? "; is it transposed?" : ""));
+      x.values().refuse_shape(fmt::format("{} is {}x{} (KxN) and takes the shape (tokens, {}){}", quote(tensor.name), k,
+                                          tensor.dim(1), k,
+                                          x.shape().size() == 2 && x.shape()[0] == k ? "; is it transposed?" : ""));
     if (options.experts.empty()) return;
 
     const Sides& routes = ids.emplace(options.experts, NpyArray::Kind::indices).shape();
@@ -138,16 +87,15 @@ struct Inputs {
   }
 };
 
-/// Fails now, and not after compiling, if the output cannot be written or would replace a file that is being read.
-void require_writable(const RunOptions& options, const Model& model) {
-  std::vector<std::filesystem::path> inputs = model.paths();
-  inputs.insert(inputs.end(), {options.input, options.experts, options.slot_weights});
-  for (const std::filesystem::path& input : inputs) {
-    std::error_code missing;
-    if (std::filesystem::equivalent(input, options.output, missing))
-      throw std::runtime_error(fmt::format("the output would overwrite {}, which is an input", quote(input.string())));
-  }
-  const platform::AtomicFile trial(options.output);
+/// Files of scales make their values MXFP8.
+Types types_of(const RunOptions& options) {
+  const Types types{options.input_type.value_or(options.input_scales.empty() ? QJ_F32 : QJ_MXFP8),
+                    options.output_type.value_or(options.output_scales.empty() ? QJ_F32 : QJ_MXFP8)};
+  if (!options.input_scales.empty() && types.input != QJ_MXFP8)
+    throw std::runtime_error("--input-scales are those of MXFP8, and --input-type names another type");
+  if ((types.output == QJ_MXFP8) == options.output_scales.empty())
+    throw std::runtime_error("--output-type mxfp8, and no other, writes a second file: --output-scales FILE.npy");
+  return types;
 }
 
 /// A tensor and those beside it, on the host.
@@ -190,73 +138,83 @@ void run(const RunOptions& options) {
     throw std::runtime_error("a gated matmul takes an --activation, and either --up TENSOR or --fused-weight");
   if (options.clamp && options.form.activation != QJ_SWIGLU_CLAMPED)
     throw std::runtime_error("--clamp needs --activation swiglu-clamped");
+  const Types types = types_of(options);
   const Model model(options.model);
   const std::vector<const Tensor*> tensors = find_tensors(model, options);
   std::vector<Operand> operands;
   operands.reserve(tensors.size());
   for (const Tensor* tensor : tensors) operands.emplace_back(model, *tensor, options.bias);
   const Inputs inputs(options, *tensors.front());
-  require_writable(options, model);
 
   Form form = options.form;
   form.per_slot = inputs.per_slot();
   form.combine = inputs.slot_weights.has_value();
   const auto experts = static_cast<std::int32_t>(inputs.ids ? tensors.front()->dim(2) : 0);
-  const Projection projection = projection_of(tensors, experts, inputs.top_k(), form);
+  Projection projection = projection_of(tensors, experts, inputs.top_k(), form);
+  projection.scale_layout = options.scale_layout;
   const Shape& shape = projection.shape;
+  if (!projection.takes(types))
+    throw std::runtime_error(fmt::format(
+        "the matmul is {}, but MXFP8 input needs K, and MXFP8 output N, to be a multiple of 32", shape.text()));
+  std::vector<std::filesystem::path> read = model.paths();
+  read.insert(read.end(), {options.input, options.input_scales, options.experts, options.slot_weights});
+  const auto open_output = [&] {
+    return ActivationWriter({options.output, options.output_scales}, types.output, inputs.output_shape(shape.n),
+                            options.scale_layout, read);
+  };
+  open_output();  // fails now, and not after compiling
 
   const quantjit::Library library = open_library(options.device.threads);
   const quantjit::Device device(library, options.device.name);
-  std::vector<quantjit::Problem> problems{projection.problem(QJ_MATMUL, options.layout)};
+  std::vector<quantjit::Problem> problems{projection.problem(QJ_MATMUL, options.layout, types)};
+  const std::vector<Matrix> matrices = projection.matrices();
   if (options.layout == QJ_PACKED)
-    for (const Matrix& matrix : projection.matrices()) problems.push_back(matrix.pack());
+    for (const Matrix& matrix : matrices) problems.push_back(matrix.pack());
+  const bool quantizes = types.input == QJ_MXFP8 && options.input_scales.empty();
+  if (quantizes) problems.push_back(projection.problem(QJ_QUANTIZE));
   const std::vector<quantjit::Kernel> kernels = device.prepare(problems);
   const quantjit::Kernel& matmul = kernels.front();
   std::array<Uploaded, 2> uploaded;
   for (std::size_t i = 0; i < operands.size(); ++i) {
     Uploaded& one = uploaded.at(i);
-    one = {device.upload(operands[i].blocks), device.upload(operands[i].multipliers),
+    one = {upload_rows(device, operands[i].blocks, matrices[i].extent()), device.upload(operands[i].multipliers),
            device.upload(operands[i].biases)};
-    if (options.layout == QJ_PACKED) one.packed = pack_weights(device, kernels[i + 1], one.unpacked);
+    if (options.layout == QJ_PACKED) one.packed = pack_weights(device, kernels[i + 1], matrices[i], one.unpacked);
   }
   const auto& [first_matrix, up] = uploaded;
 
-  const Sides token_shape = inputs.token_shape();
-  const std::int64_t tokens = std::reduce(token_shape.begin(), token_shape.end(), std::int64_t{1}, std::multiplies());
-  const std::int64_t token_bytes = projection.slots(1) * (shape.k + shape.n) * std::int64_t{sizeof(float)};
-  const std::int64_t batch = std::min({tokens, kBatchBytes / token_bytes + 1, projection.max_tokens()});
+  const std::int64_t tokens = product_of(inputs.token_shape());
+  const std::int64_t batch =
+      batch_tokens(tokens, projection.slots(1) * (shape.k + shape.n), projection.max_tokens(), options.scale_layout);
   const quantjit::Buffer workspace = device.alloc(matmul.workspace_bytes(batch));
-  platform::AtomicFile output(options.output);
-  output.write(npy_header(inputs.output_shape(shape.n)));
+  ActivationWriter output = open_output();
   std::int64_t strays = 0;
   for (std::int64_t first = 0; first < tokens; first += batch) {
     const std::int64_t count = std::min(batch, tokens - first);
-    const quantjit::Buffer x = device.upload(
-        inputs.x.read<float>(projection.input_rows(first) * shape.k, projection.input_rows(count) * shape.k));
-    const quantjit::Buffer y = device.alloc(projection.output_rows(count) * shape.n * sizeof(float));
+    const Extent input = projection.input(problems.front(), count);
+    quantjit::Buffer x =
+        device.upload(inputs.x.read(projection.input_rows(first), input.rows, quantizes ? QJ_F32 : types.input));
+    if (quantizes) x = quantize_rows(device, kernels.back(), x, input);
+    const quantjit::Buffer y = allocate_rows(device, projection.output(problems.front(), count));
     const Routes routes = inputs.routes(first, count);
     strays += std::ranges::count_if(routes.ids, [&](std::int32_t id) { return id < 0 || id >= experts; });
     const DeviceRoutes on_device(device, projection, routes);
-    matmul.matmul(on_device.add_to({.weights = first_matrix.weights(),
-                                    .x = x.data(),
-                                    .y = y.data(),
-                                    .tokens = count,
-                                    .bias = floats_in(first_matrix.biases),
+    const quantjit::MatmulArgs args{.bias = floats_in(first_matrix.biases),
                                     .workspace = workspace.data(),
                                     .workspace_bytes = workspace.size(),
                                     .multiplier = floats_in(first_matrix.multipliers),
-                                    .up_weights = up.weights(),
                                     .up_bias = floats_in(up.biases),
                                     .up_multiplier = floats_in(up.multipliers),
-                                    .clamp = options.clamp ? &*options.clamp : nullptr}));
-    output.write(as_text(y.download()));
+                                    .clamp = options.clamp ? &*options.clamp : nullptr};
+    const MatmulExtents extents(projection, problems.front(), count);
+    matmul.matmul(extents.add_to(on_device.add_to(args), {first_matrix.weights(), up.weights(), x.data(), y.data()}));
+    output.write(y.download(), projection.output_rows(count));
   }
-  output.publish();
+  const std::string written = output.publish();
   if (strays > 0)
     fmt::print(stderr, "{} had an id outside 0 to {}, and so a result of zero\n", count_text(strays, "slot"),
                experts - 1);
-  fmt::print(stderr, "Wrote {}: float32 {}, from {} of {} {}{} on {}\n", printable(options.output),
-             npy_shape_text(inputs.output_shape(shape.n)), projection.form_text(), projection.format_text(),
+  fmt::print(stderr, "Wrote {}, from {} of {} {}{} on {}\n", written, projection.form_text(), projection.format_text(),
              shape.text(), multipliers_text(operands), device.info().name);
 }
 

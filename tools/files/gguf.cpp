@@ -39,8 +39,7 @@ std::uint64_t align(std::uint64_t offset, std::uint64_t alignment) {
   if (begins_with(file, "\x93NUMPY")) kind = ": it is a .npy file";
   if (begins_with(file, "lmgg") || begins_with(file, "fmgg") || begins_with(file, "tjgg"))
     kind = ": it is in the older GGML format";
-  if (file.size() > 8 && begins_with(file.subspan(8), "{\"")) kind = ": it looks like a safetensors file";
-  throw std::runtime_error(fmt::format("not a GGUF file{}", kind));
+  throw std::runtime_error(fmt::format("not a GGUF file, nor safetensors{}", kind));
 }
 
 class Parser {
@@ -156,7 +155,11 @@ class Parser {
     if (rank > kMaxDims)
       throw std::runtime_error(fmt::format("{} has {} dimensions, and the limit is {}", quote(name), rank, kMaxDims));
     for (std::uint32_t i = 0; i < rank; ++i) tensor.dims.push_back(in_.number<std::int64_t>());
-    tensor.type = in_.number<qj_format>();
+    const auto type = in_.number<qj_format>();
+    // MXFP8's id is our own, and in a file could only be a fork's for something else.
+    tensor.type = type != QJ_FORMAT_MXFP8 && qj_format_by_id(type) != nullptr ? type : kNoFormat;
+    if (tensor.type == kNoFormat)
+      tensor.other_type = type == QJ_FORMAT_MXFP8 ? fmt::format("type {}", type) : type_name(type);
     return tensor;
   }
 

@@ -17,12 +17,18 @@ inline constexpr std::uint64_t kMaxTensors = 1 << 20;
 inline constexpr std::uint64_t kMaxHeaderBytes = 1 << 30;
 inline constexpr std::uint64_t kMaxNameBytes = 4096;
 
+inline constexpr qj_format kNoFormat = -1;
+
 struct Tensor {
   std::string name;
-  qj_format type = 0;               // possibly one that has no kernels
+  qj_format type = 0;               // kNoFormat if it has no kernels
   std::vector<std::int64_t> dims;   // K first
-  std::span<const std::byte> data;  // within the file; empty if the type has no kernels
+  std::span<const std::byte> data;  // within the file; may be empty if the type has no kernels
   bool big_endian = false;
+  std::vector<std::span<const std::byte>>
+      rest{};                   // what follows `data`: those of further experts, and then MXFP8's scales
+  std::string other_type{};     // the name of a type that has no kernels
+  std::string other_details{};  // what keeps it from being one that has
 
   /// 1 past the last, as in ggml.
   [[nodiscard]] std::int64_t dim(std::size_t axis) const { return axis < dims.size() ? dims[axis] : 1; }
@@ -44,5 +50,8 @@ std::string serialize_gguf(const std::string& model_name, std::span<const Tensor
 
 /// "Q4_K", or "type 137" for an id that is unknown to ggml too.
 std::string type_name(qj_format type);
+inline std::string type_name(const Tensor& tensor) {
+  return tensor.type == kNoFormat ? tensor.other_type : type_name(tensor.type);
+}
 
 }  // namespace qj::tools

@@ -7,6 +7,7 @@
 #include <stdexcept>
 
 #include "tools/files/reader.hpp"
+#include "tools/files/safetensors.hpp"
 #include "tools/text.hpp"
 
 namespace qj::tools {
@@ -19,30 +20,54 @@ std::string shard_suffix(std::uint64_t shard, std::uint64_t shards) {
 
 bool contains(std::string_view text, std::string_view part) { return text.find(part) != std::string_view::npos; }
 
+/// Names the file in any failure.
+auto parse_named(const std::filesystem::path& path, std::span<const std::byte> file, auto parse) {
+  try {
+    return parse(file);
+  } catch (const std::runtime_error& error) {
+    throw std::runtime_error(fmt::format("{}: {}", quote(path.string()), error.what()));
+  }
+}
+
 }  // namespace
 
 Model::Model(const std::filesystem::path& path) {
-  Gguf given = open(path);
-  if (given.shards == 1)
+  const std::span<const std::byte> file = map(path);
+  if (is_safetensors(file))
+    open_checkpoint(path, file);
+  else if (Gguf given = read_gguf(file); given.shards == 1)
     tensors_ = std::move(given.tensors);
   else
     open_shards(path, given);
 
-  for (const Tensor& tensor : tensors_) {
-    if (!by_name_.emplace(tensor.name, &tensor).second)
-      throw std::runtime_error(fmt::format("{}: two tensors are named {}", quote(path.string()), quote(tensor.name)));
+  for (const std::vector<Tensor>* list : {&tensors_, &single_experts_}) {
+    for (const Tensor& tensor : *list) {
+      if (!by_name_.emplace(tensor.name, &tensor).second)
+        throw std::runtime_error(fmt::format("{}: two tensors are named {}", quote(path.string()), quote(tensor.name)));
+    }
   }
 }
 
-Gguf Model::open(const std::filesystem::path& path) {
-  const platform::MappedFile& file = files_.emplace_back(paths_.emplace_back(path));
-  try {
-    Gguf gguf = parse_gguf(std::as_bytes(std::span(file.bytes())));
-    if (gguf.shard == 0 || gguf.shards == 1) experts_used_ = gguf.experts_used;  // later shards have no metadata
-    return gguf;
-  } catch (const std::runtime_error& error) {
-    throw std::runtime_error(fmt::format("{}: {}", quote(path.string()), error.what()));
-  }
+std::span<const std::byte> Model::map(const std::filesystem::path& path) {
+  return std::as_bytes(std::span(files_.emplace_back(paths_.emplace_back(path)).bytes()));
+}
+
+/// `file` is the last that was mapped.
+Gguf Model::read_gguf(std::span<const std::byte> file) {
+  Gguf gguf = parse_named(paths_.back(), file, parse_gguf);
+  if (gguf.shard == 0 || gguf.shards == 1) experts_used_ = gguf.experts_used;  // later shards have no metadata
+  return gguf;
+}
+
+void Model::open_checkpoint(const std::filesystem::path& path, std::span<const std::byte> file) {
+  tensors_ = parse_named(path, file, parse_safetensors);
+  const Shards shards = shards_beside(path);
+  for (const std::filesystem::path& other : shards.others)
+    std::ranges::move(parse_named(other, map(other), parse_safetensors), std::back_inserter(tensors_));
+  pair_scales(tensors_);
+  // A shard that is not here may hold the last experts of any layer.
+  if (shards.complete) single_experts_ = stack_experts(tensors_);
+  if (!single_experts_.empty()) experts_used_ = experts_used_beside(path);
 }
 
 void Model::open_shards(const std::filesystem::path& path, const Gguf& given) {
@@ -60,7 +85,7 @@ void Model::open_shards(const std::filesystem::path& path, const Gguf& given) {
     const std::string name = stem + shard_suffix(shard, given.shards);
     if (!std::filesystem::exists(name))
       throw fault(fmt::format("shard {} of {} is missing: {}", shard + 1, given.shards, quote(name)));
-    const Gguf part = shard == given.shard ? given : open(name);
+    const Gguf part = shard == given.shard ? given : read_gguf(map(name));
     if (part.shard != shard || part.shards != given.shards)
       throw fault(fmt::format("{} holds shard {} of {}, against its name", quote(name), part.shard + 1, part.shards));
     tensors_.insert(tensors_.end(), part.tensors.begin(), part.tensors.end());
@@ -78,12 +103,18 @@ const Tensor* Model::lookup(std::string_view name) const {
 const Tensor& Model::find(std::string_view name) const {
   if (const Tensor* tensor = lookup(name)) return *tensor;
   const auto near = std::ranges::find_if(tensors_, [&](const Tensor& tensor) { return contains(tensor.name, name); });
-  const std::string hint = near != tensors_.end() ? fmt::format("did you mean {}?", quote(near->name))
-                                                  : "`quantjit info MODEL.gguf` lists them";
+  const std::string hint =
+      near != tensors_.end() ? fmt::format("did you mean {}?", quote(near->name)) : "`quantjit info MODEL` lists them";
   throw std::runtime_error(fmt::format("the model has no tensor named {}; {}", quote(name), hint));
 }
 
 std::span<const std::byte> host_bytes(const Tensor& tensor, std::vector<std::byte>& storage) {
+  if (!tensor.rest.empty()) {
+    storage.assign(tensor.data.begin(), tensor.data.end());
+    for (const std::span<const std::byte> piece : tensor.rest)
+      storage.insert(storage.end(), piece.begin(), piece.end());
+    return storage;
+  }
   if (!tensor.big_endian) return tensor.data;
   const qj_format_info& format = quantjit::format_by_id(tensor.type);
   // Of the tools that write such files, some swap the scales inside a block and some do not, and the file does not say.

@@ -18,7 +18,7 @@ inline constexpr std::int64_t kMaxExtent = std::int64_t{1} << 24;
 
 class Model {
  public:
-  /// `path` is a whole GGUF file or any one shard. Only headers are read.
+  /// `path` is a whole GGUF or safetensors file, or any one shard. Only headers are read.
   explicit Model(const std::filesystem::path& path);
 
   [[nodiscard]] const std::vector<Tensor>& tensors() const { return tensors_; }
@@ -31,17 +31,20 @@ class Model {
   [[nodiscard]] const Tensor& find(std::string_view name) const;
 
  private:
-  Gguf open(const std::filesystem::path& path);
+  std::span<const std::byte> map(const std::filesystem::path& path);
+  Gguf read_gguf(std::span<const std::byte> file);
+  void open_checkpoint(const std::filesystem::path& path, std::span<const std::byte> file);
   void open_shards(const std::filesystem::path& path, const Gguf& given);
 
   std::vector<std::filesystem::path> paths_;
   std::vector<platform::MappedFile> files_;
   std::vector<Tensor> tensors_;
+  std::vector<Tensor> single_experts_;  // of the stacks among those, which only a lookup finds
   std::unordered_map<std::string_view, const Tensor*> by_name_;
   std::uint64_t experts_used_ = 0;
 };
 
-/// The tensor's bytes in the host's order. They are in `storage` if they had to be converted.
+/// The tensor's bytes as the reference decoder takes them. They are in `storage` if they had to be converted or joined.
 std::span<const std::byte> host_bytes(const Tensor& tensor, std::vector<std::byte>& storage);
 
 }  // namespace qj::tools

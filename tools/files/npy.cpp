@@ -112,6 +112,7 @@ NpyArray::NpyArray(std::span<const std::byte> file, Kind kind) : kind_(kind) {
 }
 
 std::string_view NpyArray::advice() const {
+  if (kind_ == Kind::bytes) return "MXFP8's codes and scales are bytes: save them with x.view(numpy.uint8)";
   return kind_ == Kind::floats ? "save it as float16, float32 or float64, such as with x.astype(numpy.float32)"
                                : "indices must be integers, such as int32 or int64";
 }
@@ -145,7 +146,11 @@ void NpyArray::parse_dtype(std::string_view descr) {
   signed_ = type[0] == 'i';
   const std::set<std::string_view> floats{"f2", "f4", "f8"};
   const std::set<std::string_view> integers{"i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8"};
-  if ((kind_ == Kind::floats ? floats : integers).contains(type)) return;
+  const std::set<std::string_view> bytes{"u1", "V1"};  // NumPy saves float8_e4m3fn and float8_e8m0fnu as void
+  if ((kind_ == Kind::floats ? floats : kind_ == Kind::indices ? integers : bytes).contains(type)) return;
+  if (kind_ == Kind::floats && bytes.contains(type))
+    throw std::runtime_error(fmt::format("its dtype is {}; {}; or if it is MXFP8, give its scales too",
+                                         type == "u1" ? "uint8" : "a void of one byte", advice()));
 
   const std::map<char, std::string> numbers{{'i', "int"}, {'u', "uint"}, {'f', "float"}, {'c', "complex"}};
   const std::map<char, std::string> others{
@@ -195,12 +200,17 @@ void NpyArray::read(std::int64_t first, std::span<std::int32_t> values) const {
   }
 }
 
+void NpyArray::read(std::int64_t first, std::span<std::byte> values) const {
+  for (std::byte& value : values) value = data_[stored_index(first++)];
+}
+
 std::string npy_shape_text(std::span<const std::int64_t> shape) {
   return fmt::format("({}{})", fmt::join(shape, ", "), shape.size() == 1 ? "," : "");
 }
 
-std::string npy_header(std::span<const std::int64_t> shape) {
-  std::string text = fmt::format("{{'descr': '<f4', 'fortran_order': False, 'shape': {}, }}", npy_shape_text(shape));
+std::string npy_header(std::span<const std::int64_t> shape, std::string_view dtype) {
+  std::string text =
+      fmt::format("{{'descr': '{}', 'fortran_order': False, 'shape': {}, }}", dtype, npy_shape_text(shape));
   const std::size_t prefix = kMagic.size() + 4;  // with the version and the length
   text.append(kDataAlignment - 1 - (prefix + text.size()) % kDataAlignment, ' ') += '\n';
   const std::string version_and_length{1, 0, static_cast<char>(text.size()), static_cast<char>(text.size() >> 8)};

@@ -1,4 +1,4 @@
-// NumPy's .npy files: arrays of floats or indices in any of their stored forms in, float32 out.
+// NumPy's .npy files: arrays of floats, indices or bytes in any of their stored forms in, C order out.
 #pragma once
 
 #include <array>
@@ -14,10 +14,10 @@ namespace qj::tools {
 /// A view of a file's bytes.
 class NpyArray {
  public:
-  enum class Kind : std::uint8_t { floats, indices };
+  enum class Kind : std::uint8_t { floats, indices, bytes };
 
   /// Throws, naming the cause, unless the file is whole and holds float16, float32 or float64, or for indices any type
-  /// of integer.
+  /// of integer, or for bytes uint8 or an 8-bit float of ml_dtypes.
   explicit NpyArray(std::span<const std::byte> file, Kind kind = Kind::floats);
 
   [[nodiscard]] const std::vector<std::int64_t>& shape() const { return shape_; }
@@ -25,6 +25,7 @@ class NpyArray {
   void read(std::int64_t first, std::span<float> values) const;
   /// Likewise for indices. One that is negative or beyond int32 becomes -1, and so stays out of range.
   void read(std::int64_t first, std::span<std::int32_t> values) const;
+  void read(std::int64_t first, std::span<std::byte> values) const;
 
  private:
   void parse_header(std::string_view text);
@@ -43,8 +44,8 @@ class NpyArray {
   std::span<const std::byte> data_;
 };
 
-/// All that comes before the elements of a float32 array in C order.
-std::string npy_header(std::span<const std::int64_t> shape);
+/// All that comes before the elements of an array in C order.
+std::string npy_header(std::span<const std::int64_t> shape, std::string_view dtype);
 
 /// As NumPy prints it: "(3, 4)", "(3,)".
 std::string npy_shape_text(std::span<const std::int64_t> shape);

@@ -1,4 +1,5 @@
-// The names are those of llama.cpp's llama-arch.cpp, and their uses those of build_ffn and build_moe_ffn.
+// The names are those of llama.cpp's llama-arch.cpp, and their uses those of build_ffn and build_moe_ffn; or else
+// those of Hugging Face's checkpoints.
 #include "tools/files/roles.hpp"
 
 #include <fmt/format.h>
@@ -46,7 +47,9 @@ std::vector<float> values_of(const Tensor& tensor) {
 
 std::optional<std::string> why_no_kernel(const Tensor& tensor) {
   const std::vector<std::int64_t>& dims = tensor.dims;
-  if (qj_format_by_id(tensor.type) == nullptr) return fmt::format("no kernels for {}", type_name(tensor.type));
+  if (tensor.type == kNoFormat)
+    return fmt::format("no kernels for {}{}{}", tensor.other_type, tensor.other_details.empty() ? "" : " ",
+                       tensor.other_details);
   // ggml drops trailing dimensions of 1, which makes the one-row router of a shared expert look like a vector.
   if (dims.empty() || (dims.size() == 1 && !role_of(tensor).starts_with("ffn_gate_inp"))) return "not a matrix";
   if (tensor.data.empty()) return "empty";
@@ -61,12 +64,13 @@ std::optional<std::string> why_skipped(const Model& model, const Tensor& tensor)
   // Parameters with two dimensions that llama.cpp applies element by element, or as a convolution.
   const std::string_view role = role_of(tensor);
   if (role == "bias" || role == "conv" || role == "ssm_a" || role == "ssm_d" || role.ends_with("_norm") ||
-      role.find("conv1d") != std::string_view::npos)
+      role.starts_with("weight_scale") || role.find("conv1d") != std::string_view::npos)
     return "not the weights of a matmul";
   // Latent attention has a matrix for each head.
   if (!is_experts(tensor) && tensor.dim(2) > 1) return "a stack of matrices that are not experts";
   if (is_experts(tensor) && (model.experts_used() == 0 || model.experts_used() > QJ_MAX_TOP_K))
-    return fmt::format("experts, but the model has no expert_used_count from 1 to {}", int{QJ_MAX_TOP_K});
+    return fmt::format("experts, but the model has no expert_used_count from 1 to {}, nor such a num_experts_per_tok",
+                       int{QJ_MAX_TOP_K});
   return std::nullopt;
 }
 
@@ -78,22 +82,28 @@ bool is_embedding(const Tensor& tensor) {
 /// Shared experts ("_shexp") see every token, and are dense.
 bool is_experts(const Tensor& tensor) {
   const std::string_view role = role_of(tensor);
-  return role.ends_with("_exps") || role.ends_with("_chexps");
+  return role.ends_with("_exps") || role.ends_with("_chexps") ||
+         tensor.name.ends_with(fmt::format(".experts.{}{}", role, kWeight));
 }
 
-bool is_down(const Tensor& tensor) { return role_of(tensor).starts_with("ffn_down"); }
+bool is_down(const Tensor& tensor) {
+  const std::string_view role = role_of(tensor);
+  return role.starts_with("ffn_down") || role == "down_proj" || role == "w2";
+}
 
 const Tensor* up_of(const Model& model, const Tensor& gate) {
   const std::string_view role = role_of(gate);
-  if (!role.starts_with(kGate)) return nullptr;
-  const Tensor* up = beside(model, gate, fmt::format("ffn_up{}", role.substr(kGate.size())), kWeight);
+  const Tensor* up = nullptr;
+  if (role.starts_with(kGate)) up = beside(model, gate, fmt::format("ffn_up{}", role.substr(kGate.size())), kWeight);
+  if (role == "gate_proj") up = beside(model, gate, "up_proj", kWeight);
+  if (role == "w1") up = beside(model, gate, "w3", kWeight);  // as in Mixtral
   return up != nullptr && up->dims == gate.dims && !why_skipped(model, *up) ? up : nullptr;
 }
 
 /// Phi-3, GLM and others keep a dense gate in ffn_up, which then has twice the rows that ffn_down takes.
 bool is_fused_weight(const Model& model, const Tensor& tensor) {
   if (tensor.dim(1) % 2 != 0) return false;
-  if (role_of(tensor) != "ffn_up") return role_of(tensor) == kFusedExperts;
+  if (role_of(tensor) != "ffn_up") return role_of(tensor) == kFusedExperts || role_of(tensor) == "gate_up_proj";
   const Tensor* down = beside(model, tensor, "ffn_down", kWeight);
   return down != nullptr && down->dim(0) == tensor.dim(1) / 2 && beside(model, tensor, kGate, kWeight) == nullptr;
 }
@@ -105,19 +115,20 @@ std::vector<float> multipliers_of(const Model& model, const Tensor& tensor) {
   const Tensor* scale = beside(model, tensor, role_of(tensor), ".scale");
   if (scale == nullptr && role_of(tensor) == kFusedExperts) scale = beside(model, tensor, "ffn_up_exps", ".scale");
   if (scale == nullptr) return {};
-  if (type_name(scale->type) == "F32" && elements_of(*scale) == tensor.dim(2)) return values_of(*scale);
-  if (type_name(tensor.type) != "NVFP4") return {};  // such as the vector that scales a router's input
+  if (type_name(*scale) == "F32" && elements_of(*scale) == tensor.dim(2)) return values_of(*scale);
+  if (type_name(tensor) != "NVFP4") return {};  // such as the vector that scales a router's input
   throw std::runtime_error(fmt::format("{} is {} {}, and must be one F32 value{} to be the multiplier of {}",
-                                       quote(scale->name), type_name(scale->type), fmt::join(scale->dims, "x"),
+                                       quote(scale->name), type_name(*scale), fmt::join(scale->dims, "x"),
                                        tensor.dim(2) > 1 ? " for each expert" : "", quote(tensor.name)));
 }
 
 std::vector<float> biases_of(const Model& model, const Tensor& tensor) {
   const Tensor* bias = beside(model, tensor, role_of(tensor), ".bias");
   if (bias == nullptr) return {};
-  if (bias->data.empty() || bias->dim(0) != tensor.dim(1) || elements_of(*bias) != tensor.dim(1) * tensor.dim(2))
+  if (bias->type == kNoFormat || bias->data.empty() || bias->dim(0) != tensor.dim(1) ||
+      elements_of(*bias) != tensor.dim(1) * tensor.dim(2))
     throw std::runtime_error(fmt::format("{} is {} {}, and must have one float for each row of {} to be its bias",
-                                         quote(bias->name), type_name(bias->type), fmt::join(bias->dims, "x"),
+                                         quote(bias->name), type_name(*bias), fmt::join(bias->dims, "x"),
                                          quote(tensor.name)));
   return values_of(*bias);
 }

@@ -1,4 +1,4 @@
-// What each tensor of a model is for, from the names and shapes that llama.cpp gives them.
+// What each tensor of a model is for, from the names and shapes that llama.cpp and Hugging Face give them.
 #pragma once
 
 #include <cstdint>

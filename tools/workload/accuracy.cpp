@@ -47,14 +47,35 @@ class Poisoned {
 
 constexpr const char* kOverrun = "wrote past the end of a buffer";
 
+/// The host's form of an output. Sets `fault` if anything around it was written.
+std::vector<std::byte> download(const Poisoned& y, const Extent& extent, std::string& fault) {
+  std::vector<std::byte> bytes = y.download();
+  if (y.overrun()) fault = kOverrun;
+  if (!extent.scales) return bytes;
+  std::vector<std::byte> scales(extent.scales_in(bytes.data()), bytes.data() + bytes.size());
+  bytes.resize(extent.value_bytes());
+  for (std::int64_t row = 0; row < extent.rows; ++row)
+    for (std::int64_t column = 0; column < extent.width / kCodesPerScale; ++column)
+      bytes.push_back(std::exchange(scales[scale_offset(*extent.scales, extent.width, row, column)], kPoison));
+  if (std::ranges::count(scales, kPoison) != std::ssize(scales)) fault = "wrote the padding of its scales";
+  return bytes;
+}
+
+Verdict compare_bytes(const Poisoned& result, const std::vector<std::byte>& expected, std::string_view how) {
+  const std::vector<std::byte> found = result.download();
+  if (const auto differs = std::ranges::mismatch(found, expected).in1; differs != found.end())
+    return {.fault = fmt::format("byte {} differs {}", differs - found.begin(), how)};
+  return {.fault = result.overrun() ? kOverrun : ""};
+}
+
 }  // namespace
 
 Verifier::Verifier(quantjit::Device device, const Group& group, const std::vector<std::span<const std::byte>>& rows)
     : device_(std::move(device)), group_(group), reference_(group.projection, rows) {
   const std::vector<Matrix> matrices = group.projection.matrices();
   for (std::size_t i = 0; i < matrices.size(); ++i) {
-    unpacked_.push_back(upload_repeated(device_, rows.at(i), matrices[i].bytes()));
-    if (!group.packs.empty()) packed_.push_back(pack_weights(device_, group.packs[i], unpacked_[i]));
+    unpacked_.push_back(upload_rows(device_, rows.at(i), matrices[i].extent()));
+    if (!group.packs.empty()) packed_.push_back(pack_weights(device_, group.packs[i], matrices[i], unpacked_[i]));
   }
 }
 
@@ -62,8 +83,15 @@ const std::vector<quantjit::Buffer>& Verifier::weights(const Case& one) const {
   return one.problem.layout == QJ_PACKED ? packed_ : unpacked_;
 }
 
+const std::vector<std::byte>& Verifier::tokens(qj_type type) {
+  std::vector<std::byte>& held = tokens_[type];
+  if (held.empty()) held = sample_tokens(group_.projection.shape.k, type);
+  return held;
+}
+
 Verdict Verifier::verify(const Case& one) {
   if (one.problem.operation == QJ_MATMUL) return verify_matmul(one);
+  if (one.problem.operation == QJ_QUANTIZE) return verify_quantize(one);
   if (one.problem.operation != QJ_DEQUANTIZE) return verify_round_trip(one);
 
   const std::vector<std::int32_t>& decoded = reference_.first_matrix().rows();
@@ -77,34 +105,29 @@ Verdict Verifier::verify(const Case& one) {
 Verdict Verifier::verify_matmul(const Case& one) {
   const quantjit::Problem& problem = one.problem;
   const Projection& projection = group_.projection;
-  const std::size_t row_bytes = problem.k * bytes_of(problem.input);
-  quantjit::Buffer& x = inputs_[problem.input];
-  if (x.size() == 0)
-    x = upload_repeated(device_, sample_tokens(problem.k, problem.input),
-                        (projection.input_rows(group_.max_tokens()) + kTokenPeriod) * row_bytes);
-
+  const MatmulExtents extents(projection, problem, one.tokens);
+  const Extent output = projection.output(problem, one.tokens);
   const double plain_limit = nmse_limit(problem, one.plan_text());
   Reference::Errors errors;
   const std::int64_t enough_tokens = projection.uses.empty() ? 1 : kEnoughTrainedTokens;
   for (std::int64_t first = 0; first < kTokenPeriod; first += one.tokens) {
     if (first >= enough_tokens && errors.compared >= kEnoughOutputs) break;
-    const Poisoned y(device_, projection.output_rows(one.tokens) * problem.n * bytes_of(problem.output));
+    const quantjit::Buffer x =
+        upload_rows(device_, tokens(problem.input), projection.input(problem, one.tokens), first);
+    const Poisoned y(device_, output.bytes());
     const Poisoned workspace(device_, one.kernel.workspace_bytes(one.tokens));
     const Routes routes = skewed_routes(projection, one.tokens, first);
     const DeviceRoutes on_device(device_, projection, routes);
-    one.kernel.matmul(on_device.add_to({
-        .weights = weights(one).front().data(),
-        .x = x.data() + first * row_bytes,
-        .y = y.data(),
-        .tokens = one.tokens,
+    const quantjit::MatmulArgs args{
         .flags = QJ_CONSTANT_WEIGHTS,  // filling the buffers above waited for the packing
         .workspace = workspace.data(),
         .workspace_bytes = workspace.size(),
-        .up_weights = weights(one).size() > 1 ? weights(one).back().data() : nullptr,
         .clamp = problem.activation == QJ_SWIGLU_CLAMPED ? &kCheckedClamp : nullptr,
-    }));
-    reference_.compare(problem, y.download(), first, routes, plain_limit, errors);
-    if (y.overrun() || workspace.overrun()) errors.fault = kOverrun;
+    };
+    const std::byte* const up = weights(one).size() > 1 ? weights(one).back().data() : nullptr;
+    one.kernel.matmul(extents.add_to(on_device.add_to(args), {weights(one).front().data(), up, x.data(), y.data()}));
+    reference_.compare(problem, download(y, output, errors.fault), first, routes, plain_limit, errors);
+    if (workspace.overrun()) errors.fault = kOverrun;
   }
   const double limit = plain_limit * errors.gain();
   if (errors.fault.empty() && errors.nmse() > limit) errors.fault = "the error is over the limit";
@@ -117,10 +140,13 @@ Verdict Verifier::verify_dequantize(const Case& one, const std::vector<std::int3
   const std::size_t row_bytes = problem.k * bytes_of(problem.output);
   const quantjit::Buffer rows = device_.upload(chosen_rows);
   const Poisoned y(device_, count * row_bytes);
-  one.kernel.dequantize({.weights = weights(one).front().data(),
+  const std::byte* const from = weights(one).front().data();
+  const Extent extent = problem.layout == QJ_PACKED ? Extent{} : group_.projection.matrices().front().extent();
+  one.kernel.dequantize({.weights = from,
                          .y = y.data(),
                          .rows = reinterpret_cast<const std::int32_t*>(rows.data()),
-                         .row_count = std::ssize(chosen_rows)});
+                         .row_count = std::ssize(chosen_rows),
+                         .weight_scales = extent.scales_in(from)});
   const std::vector<std::byte> found = y.download();
 
   const std::vector<float> zeros(problem.k);
@@ -136,14 +162,24 @@ Verdict Verifier::verify_dequantize(const Case& one, const std::vector<std::int3
   return {.fault = y.overrun() ? kOverrun : ""};
 }
 
+Verdict Verifier::verify_quantize(const Case& one) {
+  const Extent input = group_.projection.input(one.problem, one.tokens);
+  const Extent output = group_.projection.output(one.problem, one.tokens);
+  const std::vector<std::byte>& held = tokens(one.problem.input);
+  const quantjit::Buffer x = upload_rows(device_, held, input);
+  const Poisoned y(device_, output.bytes());
+  one.kernel.quantize({.x = x.data(), .y = y.data(), .y_scales = output.scales_in(y.data()), .tokens = input.rows});
+  // Its padding is as the poison is.
+  const std::vector<std::byte> expected =
+      upload_rows(device_, quantize_finite(load_floats(one.problem.input, held)), output).download();
+  return compare_bytes(y, expected, "from the reference");
+}
+
 Verdict Verifier::verify_round_trip(const Case& one) {
   const Poisoned restored(device_, unpacked_.front().size());
-  one.kernel.unpack(packed_.front().data(), restored.data());
-  const std::vector<std::byte> found = restored.download();
-  const std::vector<std::byte> expected = unpacked_.front().download();
-  if (const auto differs = std::ranges::mismatch(found, expected).in1; differs != found.end())
-    return {.fault = fmt::format("byte {} differs after packing and unpacking", differs - found.begin())};
-  return {.fault = restored.overrun() ? kOverrun : ""};
+  one.kernel.unpack_with_scales(packed_.front().data(), restored.data(),
+                                group_.projection.matrices().front().extent().scales_in(restored.data()));
+  return compare_bytes(restored, unpacked_.front().download(), "after packing and unpacking");
 }
 
 }  // namespace qj::tools

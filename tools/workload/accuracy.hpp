@@ -31,7 +31,9 @@ class Verifier {
  private:
   Verdict verify_matmul(const Case& one);
   Verdict verify_dequantize(const Case& one, const std::vector<std::int32_t>& chosen_rows);
+  Verdict verify_quantize(const Case& one);
   Verdict verify_round_trip(const Case& one);
+  [[nodiscard]] const std::vector<std::byte>& tokens(qj_type type);
   [[nodiscard]] const std::vector<quantjit::Buffer>& weights(const Case& one) const;
 
   quantjit::Device device_;
@@ -39,7 +41,7 @@ class Verifier {
   Reference reference_;
   std::vector<quantjit::Buffer> unpacked_;  // each of the projection's matrices
   std::vector<quantjit::Buffer> packed_;
-  std::map<qj_type, quantjit::Buffer> inputs_;
+  std::map<qj_type, std::vector<std::byte>> tokens_;
 };
 
 }  // namespace qj::tools

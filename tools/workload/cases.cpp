@@ -34,8 +34,8 @@ void require_room(const Projection& projection, const Case& one, std::string_vie
     throw std::runtime_error(
         fmt::format("{} takes at most {} tokens", projection.shape.text(), projection.max_tokens()));
   const std::size_t needed = projection.bytes() * (one.needs_packing() ? 2 : 1) +
-                             projection.input_rows(one.tokens) * problem.k * bytes_of(problem.input) +
-                             projection.output_rows(one.tokens) * problem.n * bytes_of(problem.output);
+                             projection.input(problem, one.tokens).bytes() +
+                             projection.output(problem, one.tokens).bytes();
   if (needed > free)
     throw std::runtime_error(fmt::format(
         "{} at {} needs {} of memory, and {} has {} free; use fewer tokens or a "
@@ -81,14 +81,18 @@ bool Case::needs_packing() const {
 }
 
 std::string Case::layout_text() const {
-  const bool converts = problem.operation == QJ_PACK || problem.operation == QJ_UNPACK;
-  return converts ? "" : std::string(kLayoutNames.at(problem.layout));
+  std::string text;
+  if (problem.operation == QJ_MATMUL || problem.operation == QJ_DEQUANTIZE) text = kLayoutNames.at(problem.layout);
+  for (const qj_scale_layout scales : {problem.weight_scales, problem.input_scales, problem.output_scales})
+    if (scales != QJ_SCALES_LINEAR)
+      return fmt::format("{}{}{}", text, text.empty() ? "" : "+", kScaleLayoutNames.at(scales));
+  return text;
 }
 
 std::string Case::types_text() const {
   if (problem.operation == QJ_PACK || problem.operation == QJ_UNPACK) return "";
   const std::string_view output = kTypeNames.at(problem.output);
-  const bool mixed = problem.operation == QJ_MATMUL && problem.input != problem.output;
+  const bool mixed = problem.operation != QJ_DEQUANTIZE && problem.input != problem.output;
   return mixed ? fmt::format("{}:{}", kTypeNames.at(problem.input), output) : std::string(output);
 }
 
@@ -107,11 +111,15 @@ std::int64_t Group::max_tokens() const {
 
 void add_cases(Group& group, qj_operation operation, const Selection& selection, const Ranking& ranking) {
   for (const quantjit::Problem& problem : problems_of(group.projection, operation, selection)) {
-    if (operation != QJ_MATMUL) {
+    if (operation != QJ_MATMUL && operation != QJ_QUANTIZE) {
       group.cases.push_back({problem});
       continue;
     }
     for (const std::int64_t tokens : selection.tokens) {
+      if (operation == QJ_QUANTIZE) {
+        group.cases.push_back({problem, tokens});
+        continue;
+      }
       for (const std::string& plan : plans_for(problem, tokens, selection, ranking)) {
         group.cases.push_back({problem, tokens});
         group.cases.back().problem.plan = plan;

@@ -14,7 +14,7 @@ namespace qj::tools {
 
 struct Case {
   quantjit::Problem problem;
-  std::int64_t tokens = 0;  // 0 unless it is a matmul
+  std::int64_t tokens = 0;  // 0 unless it is a matmul or quantize
   quantjit::Kernel kernel{};
 
   /// Whether it reads packed weights, or writes them.

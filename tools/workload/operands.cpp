@@ -72,11 +72,66 @@ quantjit::Buffer upload_repeated(const quantjit::Device& device, std::span<const
   return buffer;
 }
 
-quantjit::Buffer pack_weights(const quantjit::Device& device, const quantjit::Kernel& pack,
+quantjit::Buffer upload_rows(const quantjit::Device& device, std::span<const std::byte> held, const Extent& extent,
+                             std::int64_t first) {
+  const std::span values = held.first(extent.scales ? code_count(held) : held.size());
+  quantjit::Buffer buffer = device.alloc(extent.bytes());
+  std::size_t filled = 0;
+  for (const std::span part : {values.subspan(first * extent.row_bytes), values.first(first * extent.row_bytes)}) {
+    const std::size_t bytes = std::min(part.size(), extent.value_bytes() - filled);
+    buffer.write(part.data(), bytes, filled);
+    filled += bytes;
+  }
+  repeat(buffer, filled, extent.value_bytes());
+  if (!extent.scales) return buffer;
+
+  const std::int64_t period = std::ssize(values) / extent.width;
+  const std::int64_t columns = extent.width / kCodesPerScale;
+  const std::size_t matrix_bytes = extent.matrix_scale_bytes();
+  std::vector scales(extent.matrices * matrix_bytes, std::byte{0xff});
+  for (std::int64_t row = 0; row < extent.matrices * extent.rows; ++row)
+    for (std::int64_t column = 0; column < columns; ++column)
+      scales[row / extent.rows * matrix_bytes + scale_offset(*extent.scales, extent.width, row % extent.rows, column)] =
+          held[values.size() + (first + row) % period * columns + column];
+  buffer.write(scales.data(), scales.size(), extent.value_bytes());
+  return buffer;
+}
+
+quantjit::Buffer pack_weights(const quantjit::Device& device, const quantjit::Kernel& pack, const Matrix& matrix,
                               const quantjit::Buffer& unpacked) {
   quantjit::Buffer packed = device.alloc(pack.packed_bytes());
-  pack.pack(unpacked.data(), packed.data());
+  pack.pack_with_scales(unpacked.data(), matrix.extent().scales_in(unpacked.data()), packed.data());
   return packed;
+}
+
+quantjit::Buffer allocate_rows(const quantjit::Device& device, const Extent& extent) {
+  quantjit::Buffer buffer = device.alloc(extent.bytes());
+  const std::vector<std::byte> zeros(extent.bytes() - extent.value_bytes());
+  buffer.write(zeros.data(), zeros.size(), extent.value_bytes());
+  return buffer;
+}
+
+quantjit::Buffer quantize_rows(const quantjit::Device& device, const quantjit::Kernel& quantize,
+                               const quantjit::Buffer& x, const Extent& extent) {
+  quantjit::Buffer y = allocate_rows(device, extent);
+  quantize.quantize({.x = x.data(), .y = y.data(), .y_scales = extent.scales_in(y.data()), .tokens = extent.rows});
+  std::byte unused{};
+  y.read(&unused, 1);  // waits for the kernel
+  return y;
+}
+
+MatmulExtents::MatmulExtents(const Projection& projection, const quantjit::Problem& problem, std::int64_t tokens)
+    : tokens_(tokens), x_(projection.input(problem, tokens)), y_(projection.output(problem, tokens)) {
+  if (problem.layout == QJ_UNPACKED) std::ranges::transform(projection.matrices(), weights_.begin(), &Matrix::extent);
+}
+
+quantjit::MatmulArgs MatmulExtents::add_to(quantjit::MatmulArgs args, const Arrays& arrays) const {
+  args.tokens = tokens_;
+  args.weights = arrays.weights, args.weight_scales = weights_[0].scales_in(arrays.weights);
+  args.up_weights = arrays.up_weights, args.up_scales = weights_[1].scales_in(arrays.up_weights);
+  args.x = arrays.x, args.x_scales = x_.scales_in(arrays.x);
+  args.y = arrays.y, args.y_scales = y_.scales_in(arrays.y);
+  return args;
 }
 
 }  // namespace qj::tools

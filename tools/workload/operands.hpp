@@ -51,8 +51,41 @@ void repeat(const quantjit::Buffer& buffer, std::size_t period, std::size_t byte
 /// A buffer of `bytes`, filled with repeats of `slab`.
 quantjit::Buffer upload_repeated(const quantjit::Device& device, std::span<const std::byte> slab, std::size_t bytes);
 
+/// A buffer of this extent, whose rows repeat those that the host holds, from number `first` on. The padding of its
+/// scales is not finite.
+quantjit::Buffer upload_rows(const quantjit::Device& device, std::span<const std::byte> held, const Extent& extent,
+                             std::int64_t first = 0);
+
 /// A packed copy of the weights. The packing is queued in the NULL stream.
-quantjit::Buffer pack_weights(const quantjit::Device& device, const quantjit::Kernel& pack,
+quantjit::Buffer pack_weights(const quantjit::Device& device, const quantjit::Kernel& pack, const Matrix& matrix,
                               const quantjit::Buffer& unpacked);
+
+/// A buffer for a result. Any padding of its scales, which no kernel writes, is zero.
+quantjit::Buffer allocate_rows(const quantjit::Device& device, const Extent& extent);
+/// MXFP8 of this extent, from the floats in `x`, which may then be freed.
+quantjit::Buffer quantize_rows(const quantjit::Device& device, const quantjit::Kernel& quantize,
+                               const quantjit::Buffer& x, const Extent& extent);
+
+/// Where a matmul's arrays are, each with any scales after it.
+struct Arrays {
+  const std::byte* weights = nullptr;
+  const std::byte* up_weights = nullptr;
+  const std::byte* x = nullptr;
+  std::byte* y = nullptr;
+};
+
+/// Works out once where the scales of a matmul's arrays are.
+class MatmulExtents {
+ public:
+  MatmulExtents(const Projection& projection, const quantjit::Problem& problem, std::int64_t tokens);
+
+  /// With its tokens, arrays and scales filled in.
+  [[nodiscard]] quantjit::MatmulArgs add_to(quantjit::MatmulArgs args, const Arrays& arrays) const;
+
+ private:
+  std::int64_t tokens_;
+  Extent x_, y_;
+  std::array<Extent, 2> weights_{};  // empty if they are packed
+};
 
 }  // namespace qj::tools

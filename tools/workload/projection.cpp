@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include "tools/files/roles.hpp"
+#include "tools/floats.hpp"
 
 namespace qj::tools {
 
@@ -10,10 +11,37 @@ std::string Shape::text() const {
   return experts > 0 ? fmt::format("{}x{}x{}x{}", k, n, experts, top_k) : fmt::format("{}x{}", k, n);
 }
 
+Extent activations_extent(qj_type type, std::int64_t rows, std::int64_t width, qj_scale_layout layout) {
+  return {rows, width, width * bytes_of(type), type == QJ_MXFP8 ? std::optional(layout) : std::nullopt};
+}
+
+Extent Matrix::extent() const {
+  Extent extent =
+      format == QJ_FORMAT_MXFP8 ? activations_extent(QJ_MXFP8, n, k, scale_layout) : Extent{n, k, row_bytes()};
+  extent.matrices = std::max(experts, 1);
+  return extent;
+}
+
 std::vector<Matrix> Projection::matrices() const {
   std::vector<Matrix> all{{format, shape.k, form.fused_weight ? 2 * shape.n : shape.n, shape.experts}};
   if (gated() && !form.fused_weight) all.push_back({form.up_format.value_or(format), shape.k, shape.n, shape.experts});
+  for (Matrix& matrix : all)
+    if (matrix.format == QJ_FORMAT_MXFP8) matrix.scale_layout = scale_layout;
   return all;
+}
+
+Extent Projection::input(const quantjit::Problem& problem, std::int64_t tokens) const {
+  return activations_extent(problem.input, input_rows(tokens), shape.k, scale_layout);
+}
+
+Extent Projection::output(const quantjit::Problem& problem, std::int64_t tokens) const {
+  if (problem.operation == QJ_QUANTIZE) return activations_extent(QJ_MXFP8, input_rows(tokens), shape.k, scale_layout);
+  return activations_extent(problem.output, output_rows(tokens), shape.n, scale_layout);
+}
+
+bool Projection::takes(Types types) const {
+  return (types.input != QJ_MXFP8 || shape.k % kCodesPerScale == 0) &&
+         (types.output != QJ_MXFP8 || shape.n % kCodesPerScale == 0);
 }
 
 std::size_t Projection::bytes() const {
@@ -42,6 +70,9 @@ bool Projection::has_embedding() const {
 }
 
 quantjit::Problem Projection::problem(qj_operation operation, qj_layout layout, Types types) const {
+  if (operation == QJ_QUANTIZE)
+    return {
+        .operation = operation, .k = shape.k, .input = types.input, .output = QJ_MXFP8, .output_scales = scale_layout};
   quantjit::Problem problem = matrices().front().pack();
   problem.operation = operation;
   if (operation == QJ_PACK || operation == QJ_UNPACK) return problem;
@@ -50,6 +81,9 @@ quantjit::Problem Projection::problem(qj_operation operation, qj_layout layout, 
   if (operation == QJ_DEQUANTIZE) return problem;
   problem.n = shape.n;
   problem.input = types.input;
+  if (form.up_format == QJ_FORMAT_MXFP8) problem.weight_scales = scale_layout;
+  if (types.input == QJ_MXFP8) problem.input_scales = scale_layout;
+  if (types.output == QJ_MXFP8) problem.output_scales = scale_layout;
   problem.activation = form.activation;
   if (form.fused_weight) problem.gated_weights = QJ_FUSED_WEIGHT;
   if (form.up_format) {

@@ -33,18 +33,43 @@ struct Types {
   qj_type output = QJ_F32;
 };
 
+/// Rows of activations or weights as they lie in one buffer on a device. Those of MXFP8 are followed by their scales.
+struct Extent {
+  std::int64_t rows = 0;  // of each matrix
+  std::int64_t width = 0;
+  std::size_t row_bytes = 0;                // without scales
+  std::optional<qj_scale_layout> scales{};  // if it is MXFP8
+  std::int32_t matrices = 1;
+
+  [[nodiscard]] std::size_t value_bytes() const { return matrices * rows * row_bytes; }
+  [[nodiscard]] std::size_t matrix_scale_bytes() const {
+    return scales ? quantjit::scale_bytes(*scales, rows, width) : 0;
+  }
+  [[nodiscard]] std::size_t bytes() const { return value_bytes() + matrices * matrix_scale_bytes(); }
+  /// Null if there are none.
+  template <class Byte>
+  [[nodiscard]] Byte* scales_in(Byte* buffer) const {
+    return scales ? buffer + value_bytes() : nullptr;
+  }
+};
+
+Extent activations_extent(qj_type type, std::int64_t rows, std::int64_t width, qj_scale_layout layout);
+
 /// One matrix, or one for each expert.
 struct Matrix {
   qj_format format = 0;
   std::int64_t k = 0;
   std::int64_t n = 0;
   std::int32_t experts = 0;
+  qj_scale_layout scale_layout = QJ_SCALES_LINEAR;
 
   [[nodiscard]] std::int64_t all_rows() const { return n * std::max(experts, 1); }
   [[nodiscard]] std::size_t row_bytes() const { return quantjit::weight_bytes(format, k); }
   [[nodiscard]] std::size_t bytes() const { return row_bytes() * static_cast<std::size_t>(all_rows()); }
+  /// Unpacked.
+  [[nodiscard]] Extent extent() const;
   [[nodiscard]] quantjit::Problem pack() const {
-    return {.operation = QJ_PACK, .format = format, .k = k, .n = n, .experts = experts};
+    return {.operation = QJ_PACK, .format = format, .k = k, .n = n, .experts = experts, .weight_scales = scale_layout};
   }
 };
 
@@ -63,7 +88,8 @@ struct Projection {
   qj_format format = 0;
   Shape shape;  // n counts outputs, so a fused weight has twice as many rows
   Form form{};
-  std::vector<std::vector<const Tensor*>> uses{};  // for each place where a model has it, the tensors of `matrices()`
+  std::vector<std::vector<const Tensor*>> uses{};   // for each place where a model has it, the tensors of `matrices()`
+  qj_scale_layout scale_layout = QJ_SCALES_LINEAR;  // of whatever is MXFP8
 
   [[nodiscard]] bool gated() const { return form.activation != QJ_NOT_GATED; }
   [[nodiscard]] bool routed() const { return shape.experts > 0; }
@@ -74,6 +100,11 @@ struct Projection {
   [[nodiscard]] std::int64_t slots(std::int64_t tokens) const { return tokens * std::max(shape.top_k, 1); }
   [[nodiscard]] std::int64_t input_rows(std::int64_t tokens) const { return form.per_slot ? slots(tokens) : tokens; }
   [[nodiscard]] std::int64_t output_rows(std::int64_t tokens) const { return form.combine ? tokens : slots(tokens); }
+  /// Of a matmul or quantize.
+  [[nodiscard]] Extent input(const quantjit::Problem& problem, std::int64_t tokens) const;
+  [[nodiscard]] Extent output(const quantjit::Problem& problem, std::int64_t tokens) const;
+  /// Whether its rows are whole blocks wherever these types are MXFP8.
+  [[nodiscard]] bool takes(Types types) const;
   /// The most that one launch takes.
   [[nodiscard]] std::int64_t max_tokens() const { return kMaxExtent / slots(1); }
 
@@ -85,7 +116,7 @@ struct Projection {
   [[nodiscard]] std::string tensors_text() const;
   [[nodiscard]] bool has_embedding() const;
 
-  /// Operations other than matmul convert the first matrix.
+  /// Quantize converts the input, and the other conversions the first matrix.
   [[nodiscard]] quantjit::Problem problem(qj_operation operation, qj_layout layout = QJ_UNPACKED,
                                           Types types = {}) const;
 };

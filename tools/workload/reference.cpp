@@ -36,13 +36,25 @@ double up_factor(qj_activation activation, double up) {
 
 double squared(double value) { return value * value; }
 
+/// As the reference decoder takes it.
+std::vector<std::byte> row_of(const Matrix& matrix, std::span<const std::byte> bytes, std::int64_t row) {
+  const std::size_t value_bytes = matrix.extent().row_bytes;
+  const std::size_t scale_bytes = matrix.row_bytes() - value_bytes;
+  std::vector<std::byte> held(matrix.row_bytes());
+  std::ranges::copy(bytes.subspan(row * value_bytes, value_bytes), held.begin());
+  if (scale_bytes > 0)
+    std::ranges::copy(bytes.subspan(code_count(bytes) + row * scale_bytes, scale_bytes), &held[value_bytes]);
+  return held;
+}
+
 }  // namespace
 
 double nmse_limit(const quantjit::Problem& problem, std::string_view plan) {
   // All others keep at least f16's precision. A mixed pair's plan names the arithmetic of both gate and up.
   const double limit = plan.find("with=int8") != std::string_view::npos ? 1.5e-4 : 2e-6;
-  // Rounding the output adds a relative error that is spread evenly up to the type's unit roundoff.
-  const double roundoff = std::array{0x1p-24, 0x1p-11, 0x1p-8}.at(problem.output);
+  // Rounding the output adds a relative error that is spread evenly up to the type's unit roundoff. MXFP8 is
+  // judged by the f32 that it may have come from.
+  const double roundoff = std::array{0x1p-24, 0x1p-11, 0x1p-8, 0x1p-24}.at(problem.output);
   return limit + roundoff * roundoff / 3;
 }
 
@@ -58,7 +70,7 @@ DecodedRows::DecodedRows(const Matrix& matrix, std::span<const std::byte> bytes,
     rows_.push_back(static_cast<std::int32_t>(row));
     for (std::int64_t same = row; same < matrix.all_rows(); same += period) index_of_row_[same] = index;
     const std::span values(&weights_[index * k_], k_);
-    quantjit::check(qj_reference_decode(matrix.format, &bytes[row * matrix.row_bytes()], k_, values.data()));
+    quantjit::check(qj_reference_decode(matrix.format, row_of(matrix, bytes, row).data(), k_, values.data()));
     scales_.push_back(std::sqrt(std::inner_product(values.begin(), values.end(), values.begin(), 0.0)));
   }
   // A row of next to nothing may underflow without harm, so none is judged on a finer scale than the mean.
@@ -140,14 +152,16 @@ void Reference::compare(const quantjit::Problem& problem, std::span<const std::b
   for (DecodedRows& matrix : matrices_) matrix.use(problem.input);
   const double tolerance = kOutlierDeviations * std::sqrt(limit);
   const std::size_t step = bytes_of(problem.output);
+  const bool scaled = problem.output == QJ_MXFP8;
   std::size_t at = 0;
-  for (std::int64_t row = 0; at < y.size(); ++row) {
+  for (std::int64_t row = 0; at < (scaled ? code_count(y) : y.size()); ++row) {
     for (std::int64_t column = 0; column < shape_.n; ++column, at += step) {
-      const double found = load_float(problem.output, &y[at]);
-      if (!std::isfinite(found) && errors.fault.empty())
-        errors.fault =
-            fmt::format("y[{}, {}] is {}: it was not written, or a weight is not finite", row, column, found);
       const std::optional<Expected> expected = of_output(row, column, first_token, routes, tolerance);
+      const double found =
+          scaled ? nearest_unquantized(y, at, expected.value_or(Expected{}).value) : load_float(problem.output, &y[at]);
+      if (!std::isfinite(found) && errors.fault.empty())
+        errors.fault = fmt::format("y[{}, {}] is {}: it was not written, {}or a weight is not finite", row, column,
+                                   found, scaled ? "its scale is too large, " : "");
       if (!expected) continue;
       const double error = found - expected->value;
       if (std::abs(error) > expected->tolerance && errors.fault.empty())

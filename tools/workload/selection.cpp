@@ -12,6 +12,7 @@
 #include <sstream>
 #include <stdexcept>
 #include <tuple>
+#include <utility>
 
 #include "tools/files/roles.hpp"
 #include "tools/floats.hpp"
@@ -91,11 +92,12 @@ void select_from_model(const Selection& selection, const Model& model, Projectio
 }
 
 void select_named(const Selection& selection, Projections& projections) {
-  if (selection.formats.empty() || selection.shapes.empty())
+  const bool needs_weights = selection.operations != std::vector{QJ_QUANTIZE};
+  if ((needs_weights && selection.formats.empty()) || selection.shapes.empty())
     throw std::runtime_error("give a model, or both --format and --shape");
   Form form = selection.form;
   require_experts_for(form, selection.shapes);
-  for (const qj_format format : selection.formats) {
+  for (const qj_format format : or_default(selection.formats, {QJ_FORMAT_MXFP8})) {
     for (const Shape shape : selection.shapes) {
       for (const qj_activation activation : or_default(selection.activations, {QJ_NOT_GATED})) {
         form.activation = activation;
@@ -113,6 +115,26 @@ void select_named(const Selection& selection, Projections& projections) {
   }
   if (projections.chosen.empty())
     throw std::runtime_error(fmt::format("{}: {}", projections.skipped[0].name, projections.skipped[0].reason));
+}
+
+/// Repeats those that have anything of MXFP8 in each layout of scales, and notes those that cannot have the types.
+void apply_scales(const Selection& selection, Projections& projections) {
+  const bool quantizes = std::ranges::count(selection.operations, QJ_QUANTIZE) > 0;
+  const bool multiplies = passes(selection.operations, [](qj_operation operation) { return operation == QJ_MATMUL; });
+  const auto is_scaled = [](Types types) { return types.input == QJ_MXFP8 || types.output == QJ_MXFP8; };
+  for (Projection& one : std::exchange(projections.chosen, {})) {
+    if ((quantizes && !one.takes({.input = QJ_MXFP8})) ||
+        (multiplies && !std::ranges::all_of(selection.types, [&](Types types) { return one.takes(types); })))
+      projections.skipped.push_back({fmt::format("{} {}", one.format_text(), one.shape.text()),
+                                     "MXFP8 input needs K, and MXFP8 output N, to be a multiple of 32"});
+    const bool scaled = quantizes || std::ranges::any_of(selection.types, is_scaled) || one.format == QJ_FORMAT_MXFP8 ||
+                        one.form.up_format == QJ_FORMAT_MXFP8;
+    for (const qj_scale_layout layout : or_default(selection.scale_layouts, {QJ_SCALES_LINEAR})) {
+      one.scale_layout = layout;
+      projections.chosen.push_back(one);
+      if (!scaled) break;
+    }
+  }
 }
 
 }  // namespace
@@ -147,6 +169,9 @@ Shape parse_shape(const std::string& text) {
 
 qj_type parse_type(const std::string& text) { return parse_name<qj_type>(text, kTypeNames); }
 qj_layout parse_layout(const std::string& text) { return parse_name<qj_layout>(text, kLayoutNames); }
+qj_scale_layout parse_scale_layout(const std::string& text) {
+  return parse_name<qj_scale_layout>(text, kScaleLayoutNames);
+}
 qj_operation parse_operation(const std::string& text) { return parse_name<qj_operation>(text, kOperationNames); }
 qj_activation parse_activation(const std::string& text) { return parse_name<qj_activation>(text, kActivationNames); }
 
@@ -193,6 +218,7 @@ Projections select_projections(const Selection& selection) {
     select_named(selection, projections);
   else
     select_from_model(selection, projections.model.emplace(selection.model), projections);
+  apply_scales(selection, projections);
   return projections;
 }
 
@@ -215,6 +241,9 @@ std::vector<quantjit::Problem> problems_of(const Projection& projection, qj_oper
   std::vector<quantjit::Problem> problems;
   for (const qj_layout layout : or_default(selection.layouts, {QJ_PACKED})) {
     for (const Types types : or_default(selection.types, {Types{}})) {
+      if (operation == QJ_MATMUL && !projection.takes(types)) continue;
+      if (operation == QJ_DEQUANTIZE && types.output == QJ_MXFP8) continue;
+      if (operation == QJ_QUANTIZE && (types.input == QJ_MXFP8 || !projection.takes({.input = QJ_MXFP8}))) continue;
       const quantjit::Problem problem = projection.problem(operation, layout, types);
       if (std::ranges::find(problems, problem) == problems.end()) problems.push_back(problem);
     }

@@ -13,7 +13,7 @@
 
 namespace qj::tools {
 
-inline constexpr std::array<std::string_view, 4> kOperationNames{"matmul", "pack", "unpack", "dequantize"};
+inline constexpr std::array<std::string_view, 5> kOperationNames{"matmul", "pack", "unpack", "dequantize", "quantize"};
 inline constexpr std::array<std::string_view, 2> kLayoutNames{"unpacked", "packed"};
 
 /// Each throws std::invalid_argument with the accepted forms. Case is ignored.
@@ -23,6 +23,7 @@ Shape parse_shape(
 Types parse_types(const std::string& text);  // "f16", or "f16:f32" for input and output
 qj_type parse_type(const std::string& text);
 qj_layout parse_layout(const std::string& text);
+qj_scale_layout parse_scale_layout(const std::string& text);
 qj_operation parse_operation(const std::string& text);
 qj_activation parse_activation(const std::string& text);
 qj_code_form parse_code_form(const std::string& text);
@@ -44,6 +45,7 @@ struct Selection {
   std::vector<qj_operation> operations;
   std::vector<qj_layout> layouts;
   std::vector<Types> types;
+  std::vector<qj_scale_layout> scale_layouts;
   std::vector<std::int64_t> tokens;
   std::vector<std::string> plans;
   int candidates = 0;
@@ -77,7 +79,7 @@ Projections select_projections(const Selection& selection);
 void report_skipped(const std::vector<Skipped>& skipped);
 
 /// The distinct problems of one operation on a projection, over the selected layouts and types. Experts have none to
-/// dequantize.
+/// dequantize, and types that the operation or the shape cannot have are left out.
 std::vector<quantjit::Problem> problems_of(const Projection& projection, qj_operation operation,
                                            const Selection& selection);
 
