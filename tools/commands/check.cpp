@@ -11,6 +11,7 @@
 #include "tools/workload/accuracy.hpp"
 #include "tools/workload/cases.hpp"
 #include "tools/workload/operands.hpp"
+#include "tools/workload/scaled_subjects.hpp"
 
 namespace qj::tools {
 namespace {
@@ -40,16 +41,12 @@ constexpr std::array<Variant, 7> kVariants{{
     {kWholeTileRows, true, {.activation = QJ_SWIGLU, .fused_weight = true, .per_slot = true, .combine = true}},
 }};
 
-/// A projection, and what to check on it.
-struct Subject {
-  Projection projection;
-  Selection selection;
-};
-
 /// Shapes that end inside a tile both ways: an odd number of blocks by several tiles of rows, and a tiny matrix. The
 /// former is also gated or routed, in one layout.
-std::vector<Subject> awkward_subjects(const Selection& selection) {
-  std::vector<Subject> subjects;
+std::vector<Subject> awkward_subjects(Selection selection) {
+  std::vector<Subject> subjects = scaled_subjects(selection);
+  std::erase(selection.operations, QJ_QUANTIZE);  // which has no weights, and so no more to do for each format
+  if (selection.operations.empty()) return subjects;
   const std::vector<qj_format_info> formats = quantjit::formats();
   for (std::size_t index = 0; index < formats.size(); ++index) {
     const qj_format_info& format = formats[index];
@@ -73,7 +70,7 @@ std::vector<Subject> awkward_subjects(const Selection& selection) {
 
 /// With neither a model nor a shape, the options that were not given cover everything.
 void widen(Selection& selection) {
-  selection.operations = or_default(selection.operations, {QJ_MATMUL, QJ_UNPACK, QJ_DEQUANTIZE});
+  selection.operations = or_default(selection.operations, {QJ_MATMUL, QJ_UNPACK, QJ_DEQUANTIZE, QJ_QUANTIZE});
   selection.layouts = or_default(selection.layouts, {QJ_PACKED, QJ_UNPACKED});
   selection.tokens = or_default(selection.tokens, {1, 5, 67, kPromptTokens});
   if (selection.plans.empty() && selection.candidates == 0) selection.families = true;
