@@ -93,7 +93,9 @@ class Operands {
 
   [[nodiscard]] const Weights& weights() const { return weights_; }
   [[nodiscard]] TileRecords records(Value step, Value token, int size) const;
-  [[nodiscard]] Value sums(Value token) const { return sums_ + (token - kernel_.first_token) * sums_stride_; }
+  [[nodiscard]] Value sums(Value token) const {
+    return sums_ + (token - kernel_.first_token) * kernel_.argument(offsetof(MultiplyArgs, sums_stride), Scalar::i64);
+  }
 
  private:
   Writer& kernel_;
@@ -102,7 +104,6 @@ class Operands {
   Value inputs_ = kernel_.argument(offsetof(MultiplyArgs, inputs), Scalar::i64);
   Value sources_ = kernel_.argument(offsetof(MultiplyArgs, sources), Scalar::pointer);
   Value sums_ = kernel_.argument(offsetof(MultiplyArgs, sums), Scalar::pointer);
-  Value sums_stride_ = kernel_.argument(offsetof(MultiplyArgs, sums_stride), Scalar::i64);
 };
 
 // The kernels, each in the file of its name, but for the last three, which are in outputs.cpp.
