@@ -233,15 +233,19 @@ QJ_DEVICE u32 to_fp8_pair(Float2 pair) {
 #endif
 }
 
-/// Of the low half.
-QJ_DEVICE Half2 fp8_to_half2(u32 pair) {
+/// The first or the second pair of four codes. The assembler folds the choice into the conversion, as it does no shift.
+template <int kPair>
+QJ_DEVICE Half2 fp8_to_half2(u32 codes) {
   Half2 halves;
-  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(static_cast<u16>(pair)));
+  asm("{.reg .b16 pair<2>; mov.b32 {pair0, pair1}, %1; cvt.rn.f16x2.e4m3x2 %0, pair%2;}"
+      : "=r"(halves)
+      : "r"(codes), "n"(kPair));
   return halves;
 }
+/// Of the low half.
 QJ_DEVICE Float2 from_fp8_pair(u32 pair) {
 #if __CUDA_ARCH__ >= 890
-  return from_half2(fp8_to_half2(pair));
+  return from_half2(fp8_to_half2<0>(pair));
 #else
   return {float_of(fp8_in_float(pair)) * kFp8Unit, float_of(fp8_in_float(pair >> 8)) * kFp8Unit};
 #endif

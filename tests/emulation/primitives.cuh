@@ -114,9 +114,10 @@ inline u32 to_fp8_pair(Float2 pair) { return round_to_fp8(bits_of(pair.x)) | rou
 inline Float2 from_fp8_pair(u32 pair) {
   return {float_of(fp8_in_float(pair)) * kFp8Unit, float_of(fp8_in_float(pair >> 8)) * kFp8Unit};
 }
-inline Half2 fp8_to_half2(u32 pair) {
+template <int kPair>
+Half2 fp8_to_half2(u32 codes) {
   QJ_NEEDS(89, "cvt.f16x2.e4m3x2");
-  return to_half2(from_fp8_pair(pair));
+  return to_half2(from_fp8_pair(codes >> 16 * kPair));
 }
 
 // ---- Global memory

@@ -144,15 +144,9 @@ std::string CodeLowering::lower(const Int& code, int pair, int parity) {
   return out_.let("Half2", "code", fmt::format("mask_and_flip({}, {:#010x}, {:#010x})", word, mask, sign));
 }
 
-std::string CodeLowering::fp8_pair(int pair, int parity) {
-  const std::string word = reader_.gather(tile_.step_bytes(code_field(tile_.format()), pair / 2, parity));
-  return pair % 2 == 0 ? word : word + " >> 16";
-}
-
 std::string CodeLowering::lower(const Float& code, int pair, int parity) {
-  if (options_.fp8_conversions)
-    return out_.let("Half2", "code", fmt::format("fp8_to_half2({})", fp8_pair(pair, parity)));
   const std::string word = reader_.gather(tile_.step_bytes(code.field, pair / 2, parity));
+  if (options_.fp8_conversions) return out_.let("Half2", "code", fmt::format("fp8_to_half2<{}>({})", pair % 2, word));
   const std::string magnitudes = out_.let("u32", "magnitudes", fmt::format("fp8_magnitudes({})", word), 3);
   return out_.let("Half2", "code", fmt::format("fp8_as_half2<{}>({}, {})", pair % 2, word, magnitudes), 3);
 }

@@ -32,8 +32,6 @@ class CodeLowering {
   [[nodiscard]] Codebook codebook() const;
 
   std::string pair(int pair, int parity);
-  /// A register with a pair of E4M3 codes in its low half.
-  std::string fp8_pair(int pair, int parity);
   /// The bytes of the subnormals that one row's four indices pick.
   std::string look_up(const Table& code, std::string nibbles, int parity);
   /// A register with a pair's digits at `place` in bytes 1 and 3.

@@ -31,7 +31,8 @@ class ExactWriter : DecoderWriter {
     };
     if (has_fp8_codes(format)) {
       out.count(12);  // the families that use this have no conversion
-      return fmt::format("from_fp8_pair({}) * {}", codes.fp8_pair(pair, parity), in_row(format.scale.value()));
+      const std::string word = reader.gather(tile.step_bytes(code_field(format), step, parity));
+      return fmt::format("from_fp8_pair({}{}) * {}", word, pair % 2 == 0 ? "" : " >> 16", in_row(format.scale.value()));
     }
     const Bytes bytes = bytes_.step(step, parity, step);
     const int first = bytes_.interleaved() ? pair % 2 : pair % 2 * 2;
