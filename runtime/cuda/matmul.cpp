@@ -161,7 +161,7 @@ void Matmul::run(const gpu::WeightMatrix& weights, const qj_matmul_args& args, C
 
   const auto scope = gpu_.enter();
   if (route.needs.block_scaled) {
-    arguments.x = realign(route.stage, problem_, arguments.x, args.workspace, max_blocks(args), stream);
+    arguments.x = realign(route.stage, problem_, arguments.x, args.workspace, max_blocks(args), stream, is_staged);
     launch_tcgen05(route.function, grid.blocks, problem_, arguments, stream);
     return;
   }

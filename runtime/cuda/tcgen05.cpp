@@ -45,7 +45,7 @@ Scratch tcgen05_scratch(const Problem& problem) {
 }
 
 gpu::Activations realign(const Function& function, const Problem& problem, const gpu::Activations& x, void* workspace,
-                         int max_blocks, CUstream stream) {
+                         int max_blocks, CUstream stream, bool is_there) {
   gpu::RealignArguments arguments{.x = x, .k = static_cast<int>(problem.k), .codes = nullptr, .scales = {}};
   gpu::Activations result = x;
   auto* const room =
@@ -58,7 +58,7 @@ gpu::Activations realign(const Function& function, const Problem& problem, const
     arguments.scales = {room + x.tokens * problem.k, {x.scales.order.columns, true}};
     result.scales = {arguments.scales.bytes, arguments.scales.order};
   }
-  if (arguments.codes != nullptr || arguments.scales.bytes != nullptr)
+  if (!is_there && (arguments.codes != nullptr || arguments.scales.bytes != nullptr))
     launch(function, std::min(x.tokens, max_blocks), &arguments, stream, true);
   return result;
 }

@@ -14,8 +14,9 @@ namespace qj::cuda {
 Scratch tcgen05_scratch(const Problem& problem);
 
 /// Returns x as the family reads it. If it is not so already, `function` copies what must change to the workspace.
+/// With `is_there`, a sibling has already left the copy in the workspace.
 gpu::Activations realign(const Function& function, const Problem& problem, const gpu::Activations& x, void* workspace,
-                         int max_blocks, CUstream stream);
+                         int max_blocks, CUstream stream, bool is_there);
 
 /// `general` is what any other family would get, with such an x.
 void launch_tcgen05(const Function& function, int blocks, const Problem& problem, const gpu::MatmulArguments& general,
