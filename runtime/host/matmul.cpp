@@ -210,13 +210,14 @@ Matmul::Matmul(const Request& request, const Isa& isa, const FindEntry& find)
       plan_lines_(plan_lines(request, isa)),
       epilogue_(find(epilogue_program(problem_, isa))),
       combine_(problem_.combine ? find(combine_program(problem_, isa)) : nullptr) {
-  for (Problem& own : each_alone(problem_)) {
+  for (const Problem& own : each_alone(problem_)) {
     shapes_.push_back(shape_of(own, request, isa));
     add_side(own, isa, request.preferences, find);
-    if (!own.gated()) continue;
-    own.format = own.up_format;
-    add_side(own, isa, request.preferences, find);
   }
+  if (!problem_.gated()) return;
+  Problem up = problem_;
+  up.format = up.up_format;
+  add_side(up, isa, request.preferences, find);
 }
 
 void Matmul::add_side(const Problem& own, const Isa& isa, const Preferences& preferences, const FindEntry& find) {
