@@ -357,7 +357,8 @@ def test_check_allows_a_mixed_pair_the_error_of_either(gate: str, up: str) -> No
 
 def test_a_bare_check_has_every_form_on_every_family() -> None:
     formats = [entry["name"] for entry in json.loads(quantjit("info", "--json").stdout)["formats"]][3:10]
-    rows = rows_of("check", "--format", ",".join(formats), "--tokens", 5, "--operation", "matmul", "--layout", "packed")
+    options = ["--tokens", 5, "--operation", "matmul", "--layout", "packed", "--types", "f32"]
+    rows = rows_of("check", "--format", ",".join(formats), *options)
     forms = {(row["operation"], row["shape"].count("x") > 1) for row in rows}
     assert forms == {
         ("matmul", False),
