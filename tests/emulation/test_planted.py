@@ -17,6 +17,7 @@ BIAS_OVERRUN = ("elements.cuh", "column + 1 < columns ? bias[column + 1]", "colu
 WRONG_TILE = ("tiles.cuh", "* matrix.k_tiles + index.k_tile}", "* matrix.k_tiles + index.k_tile / 2 * 2}")
 # These read ids, or the tiles that routing makes of them, while the kernel that writes them still runs.
 EARLY_READS = [
+    ("decode tokens=1", "9.0", ("decode_jobs.cuh", "await_previous_kernel();\n      job.expert", "job.expert")),
     ("decode", "9.0", ("decode_jobs.cuh", "await_previous_kernel();\n    for (int slot", "for (int slot")),
     ("wgmma", "9.0", ("route.cuh", "await_previous_kernel();", "")),
     ("wgmma", "9.0", ("wgmma.cuh", "if constexpr (Plan::kExperts) await_previous_kernel();", "")),

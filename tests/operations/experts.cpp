@@ -86,5 +86,19 @@ TEST_CASE("Experts pack as matrices one after another, and unpack again", "[expe
   CHECK((back.read() == bytes));
 }
 
+TEST_CASE("Decoding groups an expert's slots in batches", "[experts][routing]") {
+  if (!on_gpu() || !has_turn()) return;
+  std::vector<Problem> problems{routed(packed("Q4_K", 256, 40), 37, 1), routed(packed("Q4_K", 256, 40), 5, 3)};
+  problems[0].plan = "decode tokens=2";
+  problems[1].plan = "decode tokens=4";
+  for (Problem& problem : problems) problem = planned(problem, 16);
+  for (const Prepared& prepared : prepare(problems)) {
+    const Layer layer(prepared);
+    for (const auto& [slots, routing] :
+         {std::pair{256, Routing::skewed}, {259, Routing::one_expert}, {600, Routing::strays}})
+      expect_right(LayerTrial(layer, {.tokens = slots / prepared.problem.top_k, .biases = 1, .routing = routing}));
+  }
+}
+
 }  // namespace
 }  // namespace qj::test

@@ -17,7 +17,9 @@ std::vector<Prepared> all_layers() {
   Problem composed = gated(first_experts(), QJ_GEGLU, QJ_MIXED_WEIGHTS);
   composed.up_format = format_id("Q8_0");
   composed.combine = true;
-  if (has_turn()) std::ranges::copy(prepare({planned(composed, 16)}), std::back_inserter(all));
+  // At one token, slots are not grouped.
+  if (has_turn())
+    std::ranges::copy(prepare({planned(composed, 16), planned(gated(first_experts()), 1)}), std::back_inserter(all));
   return all;
 }
 
