@@ -105,7 +105,8 @@ Bytes arranged_scales(const Problem& problem, std::span<const std::byte> distinc
   const std::int64_t columns = problem.k / kBlock;
   const std::int64_t rows = problem.n / std::max(problem.experts, 1);
   const std::int64_t each = scale_bytes(problem.weight_scales, columns, rows);
-  Bytes scales(problem.n / rows * each, kPoison);
+  const std::size_t bytes = problem.n / rows * each;
+  Bytes scales(on_gpu() ? bytes : aligned_size(bytes), kPoison);  // the CPU's memory is placed by its end
   for (std::int64_t i = 0; i < problem.n * columns; ++i) {
     const std::int64_t row = i / columns;
     scales[row / rows * each + scale_offset(problem.weight_scales, columns, row % rows, i % columns)] =
