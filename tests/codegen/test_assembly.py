@@ -47,7 +47,13 @@ INSTRUCTIONS = {
 DENSE = ["--shape", "4096x12288"]
 EXPERTS = ["--shape", "2048x768x128x8"]
 GATED = ["--activation", "swiglu"]
-VARIANTS = {"plain": DENSE, "gated": DENSE + GATED, "experts": EXPERTS, "gated-experts": EXPERTS + GATED}
+VARIANTS = {
+    "plain": DENSE,
+    "gated": DENSE + GATED,
+    "experts": EXPERTS,
+    "gated-experts": EXPERTS + GATED,
+    "gated-mxfp8": [*DENSE, *GATED, "--output-type", "mxfp8"],
+}
 PLAIN_PATHS = ["decode with=f32", "fma with=f32"]
 
 
@@ -86,9 +92,10 @@ def paths(target: str, name: str) -> list[str]:
 
 
 def select_cases() -> list[Case]:
-    """Every format meets every family, and every target every path. Gated and expert kernels meet every path.
+    """Every format meets every family, and every target every path. Every variant meets every path.
 
-    In a full run, every format meets every path in each group of targets, with narrow tiles and with wide ones.
+    In a full run, every format meets every path in every variant; and in each group of targets, with narrow tiles and
+    with wide ones.
     """
     draw = random.Random(SEED)
     names = [entry["name"] for entry in json.loads(quantjit("info", "--json").stdout)["formats"]]
@@ -103,10 +110,13 @@ def select_cases() -> list[Case]:
     draw.shuffle(possible)
     met: set[tuple[str, ...]] = set()
     chosen = []
-    for wanted, (group, case) in itertools.product([3, 2, 1], possible):
+    for wanted, (group, case) in itertools.product([4, 3, 2, 1], possible):
         width = "wide" if case.tokens > 32 else "narrow"
-        first = (group, case.format, case.path, width, case.variant) if FULL else (case.format, case.path.split()[0])
-        meetings = {first, (case.target, case.path, width), (case.variant, case.path, width)}
+        meetings: set[tuple[str, ...]] = {(case.target, case.path, width), (case.variant, case.path, width)}
+        if FULL:
+            meetings |= {(group, case.format, case.path, width), (case.format, case.path, case.variant)}
+        else:
+            meetings.add((case.format, case.path.split()[0]))
         if len(meetings - met) >= wanted:
             met |= meetings
             chosen.append(case)
