@@ -99,7 +99,7 @@ Plans candidates(const Workload& workload) {
 const Family kTcgen05Family{supports, candidates};
 
 Program realign_program() {
-  return assemble({.name = "realign",
+  return assemble({.name = "realign_mxfp8",
                    .header = "realign.cuh",
                    .definitions = "",
                    .plan = "",
