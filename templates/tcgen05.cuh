@@ -110,13 +110,14 @@ class Tcgen05 {
     return Plan::kGated ? place.panel : 2 * place.panel + half;
   }
 
-  /// Calls body(place, parity) for each of the pair's tiles. The parity takes turns, from 0.
+  /// Calls body(place, parity) for each of the pair's tiles. The parity takes turns, from 0. Returns the next.
   template <class Body>
-  QJ_DEVICE void for_each_tile(Body body) const {
+  QJ_DEVICE u32 for_each_tile(Body body) const {
     u32 parity = 0;
     QJ_NO_UNROLL
     for (int tile = first_tile(); tile < arguments_.schedule.whole_tiles(); tile += block_count() >> 1, parity ^= 1)
       body(arguments_.schedule.place(tile), parity);
+    return parity;
   }
 
   // ---- Fetching
@@ -163,7 +164,7 @@ class Tcgen05 {
   QJ_DEVICE void multiply_tiles() const {
     const u32 memory = shared_.tensor_memory;
     Cursor cursor;
-    for_each_tile([&](TilePlace /*place*/, u32 parity) {
+    const u32 next = for_each_tile([&](TilePlace /*place*/, u32 parity) {
       // The writers then are done with the tile before that one too, whose other columns this one takes.
       barrier_wait(shared_.shared_chunk_read, parity ^ 1);
       QJ_NO_UNROLL
@@ -175,6 +176,7 @@ class Tcgen05 {
       }
       barrier_arrive_after_mmas(shared_.summed, kBothBlocks);
     });
+    barrier_wait(shared_.shared_chunk_read, next ^ 1);  // to outlive these arrivals too
   }
 
   /// Copies of scales and MMAs run in the order in which they start, so one place for the scales serves every stage.

@@ -224,6 +224,9 @@ void define_check(CLI::App& app) {
   auto [command, options] = add_command(app, "check", "Compare kernels with the float64 reference", check);
   add_cases(command, options.selection);
   add_device_or_prewarm(command, options.device, options.prewarm);
+  command.add_option("--time-limit", options.time_limit, "A tcgen05 case that takes longer has hung (default: 60)")
+      ->check(CLI::Range(1, 86400).description(""))
+      ->type_name("SECONDS");
   command.add_flag("--verbose", options.verbose, "Print a row for each case");
   command.add_flag("--csv", options.csv, "Print a row for each case, as CSV");
 }

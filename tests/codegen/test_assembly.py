@@ -11,6 +11,7 @@ import re
 import subprocess
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
 from typing import NamedTuple
 
 import pytest
@@ -145,7 +146,7 @@ def assembled(request: pytest.FixtureRequest) -> Iterator[Assembled]:
 
 
 def check_ran(result: subprocess.CompletedProcess[str], target: str) -> None:
-    if target == "sm_110" and "no usable NVRTC" in result.stderr:
+    if target.startswith("sm_110") and "no usable NVRTC" in result.stderr:
         pytest.skip("sm_110 needs NVRTC 13")
     assert result.returncode == 0, result.stderr
 
@@ -170,6 +171,32 @@ def test_matmul_keeps_to_its_registers_and_instructions(case: Case, assembled: A
         assert set(re.findall(FORBIDDEN[case.target], result.stdout)) == set()
     if case.path.split()[0] in ("dp4a", "fma") or case.path in ("decode with=int8", "decode with=f32"):
         assert set(re.findall(r"\bmma\.", result.stdout)) == set()
+
+
+TCGEN05_COMPILERS = [("sm_100a", 13), ("sm_100", 12), ("sm_103a", 13), ("sm_103", 12), ("sm_110a", 13)]
+
+
+@pytest.mark.parametrize(("target", "major"), TCGEN05_COMPILERS)
+def test_tcgen05_keeps_to_its_registers(target: str, major: int, monkeypatch: pytest.MonkeyPatch) -> None:
+    """The first two have every kernel, and the others the one that a feed-forward block begins with."""
+    if major == 12:
+        monkeypatch.setenv("QUANTJIT_NVRTC", str(Path(QUANTJIT).parents[1] / "cuda-12/nvidia"))
+    problem = ["--format", "MXFP8", *DENSE, "--tokens", "2048", "--target", target, "--as", "ptx"]
+    kernels = list(itertools.product(["mxfp8", "f32", "f16", "bf16"], [GATED, []]))
+    for output, gating in kernels if FULL or "100" in target else kernels[:1]:
+        result = quantjit("emit", *problem, *gating, "--output-type", output)
+        check_ran(result, target)
+        assert check_no_spills(result.stderr) == {"tcgen05"}
+        assert re.search(rf"\.target {target.rstrip('a')}a\b", result.stdout) is not None
+        assert "tcgen05.mma.cta_group::2.kind::mxf8f6f4.block_scale" in result.stdout
+        assert major == 13 or "release 12.9" in result.stdout
+
+
+def test_the_kernel_before_tcgen05_keeps_to_its_registers(monkeypatch: pytest.MonkeyPatch) -> None:
+    monkeypatch.setenv("QUANTJIT_PLAN", "tcgen05")
+    result = quantjit("prewarm", "--format", "MXFP8", "--shape", "128x256", "--types", "mxfp8", "--target", "sm_100a")
+    check_ran(result, "sm_100a")
+    assert check_no_spills(result.stderr) >= {"realign", "tcgen05"}
 
 
 @pytest.mark.parametrize("target", ["sm_120", "sm_121"])

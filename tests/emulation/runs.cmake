@@ -30,6 +30,7 @@ foreach(card IN LISTS sharing_cards)
   qj_add_emulated_run(sanitized ${card} 10 [sanitizer] QJ_EMULATED_GPUS=${card} QUANTJIT_TEST_DEVICE=cuda:0
                       LD_PRELOAD=${sanitizer} ASAN_OPTIONS=detect_leaks=0)
 endforeach()
+qj_add_emulated_run(tcgen05 "10.0:4:B200" 10 [tcgen05] QJ_EMULATED_GPUS=10.0:4:B200 QUANTJIT_TEST_DEVICE=cuda:0)
 foreach(card IN LISTS other_cards)
   qj_add_emulated_run(smoke ${card} 1 [smoke] QJ_EMULATED_GPUS=${card} QUANTJIT_TEST_DEVICE=cuda:0)
 endforeach()

@@ -93,33 +93,38 @@ TEST_CASE("tcgen05: a short workspace gives parts that start inside tiles of sca
 }
 
 TEST_CASE("tcgen05: it overlaps the kernels that write its input and its weights", "[.tcgen05][order]") {
-  const std::vector<Prepared> prepared = prepare({gated(scaled(128, 256, QJ_MXFP8)), scaled(256, 256)});
-  REQUIRE(prepared.size() == 2);
-  const Layer first_layer(prepared[0]);
-  const Layer second_layer(prepared[1]);
-  const LayerTrial first(first_layer, {.tokens = 256, .constant_weights = true});
-  REQUIRE(expect_right(first));
-  const std::vector<float> hidden = first.y().read().values;
-  const auto chain = [&](const quantjit::MatmulArgs& args) {
-    first.y().poison();
-    const Stream stream;
-    stream.capture([&] { first.launch(stream.get()), prepared[1].kernel.matmul(args, stream.get()); })();
-  };
+  for (const bool tiled : {true, false}) {
+    std::vector<Problem> problems{gated(scaled(128, 256, QJ_MXFP8)), scaled(256, 256)};
+    if (!tiled) std::ranges::transform(problems, problems.begin(), linear);
+    const std::vector<Prepared> prepared = prepare(problems);
+    REQUIRE(prepared.size() == 2);
+    const Layer first_layer(prepared[0]);
+    const Layer second_layer(prepared[1]);
+    const LayerTrial first(first_layer, {.tokens = 256, .constant_weights = true});
+    REQUIRE(expect_right(first));
+    const std::vector<float> hidden = first.y().read().values;
 
-  LayerTrial second(second_layer, {.tokens = 256, .constant_weights = true});
-  second.reset(hidden);
-  quantjit::MatmulArgs args = second.args();
-  args.x = first.y().data(), args.x_scales = first.y().scales().data();
-  chain(args);
-  expect_none(second.faults());
+    LayerTrial second(second_layer, {.tokens = 256, .constant_weights = true});
+    second.reset(hidden);
+    quantjit::MatmulArgs args = second.args();
+    args.x = first.y().data(), args.x_scales = first.y().scales().data();
+    const auto chain = [&] {
+      first.y().poison();
+      const Stream stream;
+      stream.capture([&] { first.launch(stream.get()), prepared[1].kernel.matmul(args, stream.get()); })();
+    };
+    chain();
+    expect_none(second.faults());
+    if (!tiled) continue;
 
-  // The first's result is a square matrix of MXFP8, so it can be weights too.
-  args.weights = args.x, args.weight_scales = args.x_scales, args.flags = 0;
-  chain(args);
-  const std::vector<float> squares = second.y().read().values;
-  for (const std::size_t row : {0, 130, 255}) {
-    const auto values = std::span(hidden).subspan(row * 256, 256);
-    CHECK(std::abs(squares[row * 257] - dot(values, values)) <= 1e-4 * dot(values, values));
+    // The first's result is a square matrix of MXFP8, so it can be weights too.
+    args.weights = args.x, args.weight_scales = args.x_scales, args.flags = 0;
+    chain();
+    const std::vector<float> squares = second.y().read().values;
+    for (const std::size_t row : {0, 130, 255}) {
+      const auto values = std::span(hidden).subspan(row * 256, 256);
+      CHECK(std::abs(squares[row * 257] - dot(values, values)) <= 1e-4 * dot(values, values));
+    }
   }
 }
 

@@ -7,6 +7,7 @@
 #include <stdexcept>
 
 #include "tools/commands/commands.hpp"
+#include "tools/commands/probation.hpp"
 #include "tools/text.hpp"
 #include "tools/workload/accuracy.hpp"
 #include "tools/workload/cases.hpp"
@@ -88,6 +89,19 @@ Group cases_of(const Projection& projection, const Selection& selection, const R
   return group;
 }
 
+/// The subjects with MXFP8 weights, on the family that is on probation. If there are none, it is not tried at all.
+std::vector<Group> asked_of_probation(const std::vector<Subject>& subjects) {
+  std::vector<Group> groups;
+  for (Subject subject : subjects) {
+    if (subject.projection.format != QJ_FORMAT_MXFP8) continue;
+    subject.selection.plans = {kOnProbation};
+    subject.selection.candidates = 0;
+    subject.selection.families = false;
+    groups.push_back(cases_of(subject.projection, subject.selection, {}));
+  }
+  return groups;
+}
+
 /// The device's plans in the order of its target's typical card, so that what is checked can be compiled without it.
 Ranking typical_ranking(const quantjit::Library& library, const quantjit::Device& device) {
   return [&](const quantjit::Problem& problem, std::int64_t tokens) {
@@ -125,6 +139,11 @@ class Report {
     std::erase(words, "");
     if (one.tokens > 0) words.push_back(fmt::format("at {} [{}]", count_text(one.tokens, "token"), one.plan_text()));
     fmt::print(stderr, "FAILED {}: {}\n", fmt::join(words, " "), verdict.fault);
+  }
+
+  void add_probation(bool passed) {
+    ++total_.cases;
+    total_.failures += passed ? 0 : 1;
   }
 
   void end_group(const Projection& projection) {
@@ -208,17 +227,30 @@ void check(const CheckOptions& options) {
     }
     return groups;
   };
-  const quantjit::Library library = open_library(options.device.threads);
+  const std::vector<Group> asked = asked_of_probation(subjects);
   if (!options.prewarm.empty()) {
-    prewarm_cases(library, options.prewarm, make_groups);
+    prewarm_cases(open_library(options.device.threads), options.prewarm, [&](const Ranking& ranking) {
+      std::vector<Group> groups = make_groups(ranking);
+      // A card's size changes their shapes, but not their kernels.
+      if (!asked.empty()) std::ranges::move(probation_groups(asked, 2, ranking), std::back_inserter(groups));
+      return groups;
+    });
     return;
   }
+  const std::optional<Probation> probation =
+      asked.empty() ? std::nullopt : try_family(options.device, asked, std::chrono::seconds(options.time_limit));
+  const quantjit::Library library = open_library(options.device.threads);
   const quantjit::Device device(library, options.device.name);
+  const bool family_failed = probation && !conclude(*probation, device);
+  const auto names_family = [](const std::string& plan) { return plan.find(kOnProbation) != std::string::npos; };
+  if (family_failed && std::ranges::any_of(selection.plans, names_family))
+    throw std::runtime_error(fmt::format("--plan names {}, which is not run again after that", kOnProbation));
   std::vector<Group> groups = make_groups(typical_ranking(library, device));
   prepare_cases(groups, device);
 
   fmt::print(stderr, "Checking against float64 on {}\n", device_text(device));
   Report report(options.verbose || options.csv, options.csv);
+  if (probation) report.add_probation(!family_failed);
   for (const Group& group : groups) {
     if (group.projection.uses.empty()) verify(device, group, {}, report);
     for (const auto& tensors : group.projection.uses) verify(device, group, tensors, report);

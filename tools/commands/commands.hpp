@@ -27,6 +27,7 @@ struct CheckOptions {
   Selection selection;
   DeviceOptions device;
   std::vector<std::string> prewarm;
+  int time_limit = 60;  // seconds, for each case of a family that has run on no card
   bool verbose = false;
   bool csv = false;
 };
