@@ -1,5 +1,4 @@
-// The tcgen05 family, asked for by name, and the verdict that it needs to be chosen. These cases are hidden, since they
-// need a card that has it: run them with "[tcgen05]".
+// The tcgen05 family, asked for by name, and the verdict that it needs to be chosen.
 #include <limits>
 
 #include "operations/configured.hpp"
@@ -29,15 +28,21 @@ Problem unnamed(Problem problem) {
   return problem;
 }
 
+bool has_family() {
+  return std::ranges::count(std::array{"sm_100a", "sm_103a", "sm_110a"}, std::string(device().info().target)) > 0;
+}
+
 bool is_family(const std::string& plan) { return plan.starts_with(kFamily); }
 
-TEST_CASE("tcgen05: a first matmul", "[.tcgen05][first]") {
+TEST_CASE("tcgen05: a first matmul", "[tcgen05]") {
+  if (!has_family()) return;
   // One pair takes four tiles, in more stages than its ring has.
   for (const Prepared& prepared : prepare({gated(scaled(256, 256))}))
     expect_right(LayerTrial(Layer(prepared), {.tokens = 300, .max_blocks = 2}));
 }
 
-TEST_CASE("tcgen05: every kernel, kind of weights and launch argument", "[.tcgen05]") {
+TEST_CASE("tcgen05: every kernel, kind of weights and launch argument", "[tcgen05]") {
+  if (!has_family()) return;
   const std::vector<Problem> problems{scaled(128, 256),
                                       linear(scaled(896, 512, QJ_F16, QJ_PACKED)),
                                       scaled(384, 768, QJ_BF16),
@@ -66,14 +71,16 @@ TEST_CASE("tcgen05: every kernel, kind of weights and launch argument", "[.tcgen
   }
 }
 
-TEST_CASE("tcgen05: tiles go in groups of tokens once the weights outgrow L2", "[.tcgen05]") {
+TEST_CASE("tcgen05: tiles go in groups of tokens once the weights outgrow L2", "[tcgen05]") {
+  if (!has_family()) return;
   constexpr std::int64_t kK = 2048;
   const auto rows = static_cast<std::int64_t>(device().info().cache_bytes / 2 / kK / 256 + 1) * 256;
   for (const Prepared& prepared : prepare({scaled(kK, rows, QJ_BF16)}))
     expect_right(Trial(Weights(prepared), {.tokens = by_effort(260, 8600, 8600), .constant_weights = true}));
 }
 
-TEST_CASE("tcgen05: what is not finite stays in its own token", "[.tcgen05]") {
+TEST_CASE("tcgen05: what is not finite stays in its own token", "[tcgen05]") {
+  if (!has_family()) return;
   for (const Prepared& prepared : prepare({scaled(256, 256)})) {
     Activations x = sample_activations(prepared.problem, 5);
     x[prepared.problem.k + 40] = std::numeric_limits<float>::quiet_NaN();
@@ -84,7 +91,8 @@ TEST_CASE("tcgen05: what is not finite stays in its own token", "[.tcgen05]") {
   }
 }
 
-TEST_CASE("tcgen05: a short workspace gives parts that start inside tiles of scales", "[.tcgen05]") {
+TEST_CASE("tcgen05: a short workspace gives parts that start inside tiles of scales", "[tcgen05]") {
+  if (!has_family()) return;
   for (const Prepared& prepared : prepare({scaled(256, 256, QJ_MXFP8)})) {
     const Weights weights(prepared);
     for (const int at_once : {8, 32, 130})
@@ -92,7 +100,8 @@ TEST_CASE("tcgen05: a short workspace gives parts that start inside tiles of sca
   }
 }
 
-TEST_CASE("tcgen05: it overlaps the kernels that write its input and its weights", "[.tcgen05][order]") {
+TEST_CASE("tcgen05: it overlaps the kernels that write its input and its weights", "[tcgen05]") {
+  if (!has_family()) return;
   for (const bool tiled : {true, false}) {
     std::vector<Problem> problems{gated(scaled(128, 256, QJ_MXFP8)), scaled(256, 256)};
     if (!tiled) std::ranges::transform(problems, problems.begin(), linear);
@@ -128,7 +137,8 @@ TEST_CASE("tcgen05: it overlaps the kernels that write its input and its weights
   }
 }
 
-TEST_CASE("tcgen05: other problems go to the other families", "[.tcgen05]") {
+TEST_CASE("tcgen05: other problems go to the other families", "[tcgen05]") {
+  if (!has_family()) return;
   Problem linear_weights = scaled(256, 256);
   linear_weights.weight_scales = QJ_SCALES_LINEAR;
   Problem halves = scaled(256, 256);
@@ -142,7 +152,8 @@ TEST_CASE("tcgen05: other problems go to the other families", "[.tcgen05]") {
     CHECK(!served(problem));
 }
 
-TEST_CASE("tcgen05: it is chosen only while the latest verdict is a pass", "[.tcgen05]") {
+TEST_CASE("tcgen05: it is chosen only while the latest verdict is a pass", "[tcgen05]") {
+  if (!has_family()) return;
   const ScratchFolder folder;
   const Configured own{{"QUANTJIT_CACHE_DIR", folder.path()}};
   const auto verdict = [&](const char* family) {
