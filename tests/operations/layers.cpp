@@ -6,6 +6,8 @@
 #include <string>
 #include <utility>
 
+#include "operations/harness/types.hpp"
+
 namespace qj::test {
 namespace {
 
@@ -26,14 +28,15 @@ std::vector<Choice> possible_layers(std::vector<std::string>& paths) {
   const std::vector<qj_format> formats = all_formats();
   Random random(base_seed());
   std::vector<Choice> choices;
-  for (const Choice& first : every_choice({static_cast<int>(formats.size()), static_cast<int>(cards().size()), 3})) {
-    for (const std::string& name : paths_of(first[1], formats[first[0]], kTypes.at(first[2]))) {
+  for (const Choice& first :
+       every_choice({static_cast<int>(formats.size()), static_cast<int>(cards().size()), kMatmulTypes.size()})) {
+    for (const std::string& name : paths_of(first[1], formats[first[0]], kMatmulTypes.at(first[2]))) {
       const auto path = static_cast<int>(std::ranges::find(paths, name) - paths.begin());
       if (path == std::ssize(paths)) paths.push_back(name);
       for (const Choice& rest : every_choice({2, 4, 3}))
         if (rest[1] + rest[2] > 0)
           choices.push_back({first[0], path, rest[0], rest[1], rest[2], first[1], first[2],
-                             static_cast<int>(random.between(0, 2)),
+                             static_cast<int>(random.between(0, kMatmulTypes.size() - 1)),
                              static_cast<int>(random.between(0, kShapes.size() - 1))});
     }
   }
@@ -68,8 +71,8 @@ Problem layer_of(const Choice& choice, Random& random) {
   Problem problem{.format = all_formats()[choice[kFormat]],
                   .n = kShapes.at(choice[kShape]).n,
                   .layout = kLayouts[choice[kLayout]],
-                  .input = kTypes.at(choice[kInput]),
-                  .output = kTypes.at(choice[kOutput])};
+                  .input = kMatmulTypes.at(choice[kInput]),
+                  .output = kMatmulTypes.at(choice[kOutput])};
   if (choice[kWeights] > 0)
     problem = gated(problem, random.among(kActivations), static_cast<qj_gated_weights>(choice[kWeights] - 1));
   if (problem.gated_weights == QJ_MIXED_WEIGHTS) problem.up_format = random.among(all_formats());
@@ -80,6 +83,7 @@ Problem layer_of(const Choice& choice, Random& random) {
   const std::int64_t block = std::max(quantjit::format_by_id(problem.format).block_weights,
                                       quantjit::format_by_id(packing_of(problem, true).format).block_weights);
   problem.k = (kShapes.at(choice[kShape]).k + block - 1) / block * block;
+  problem = fitted_to_types(problem, random);
   while (!is_served(problem)) ++problem.n;
   return in_some_order(problem);
 }

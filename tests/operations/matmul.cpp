@@ -8,6 +8,7 @@
 
 #include "operations/expect.hpp"
 #include "operations/harness/selection.hpp"
+#include "operations/harness/types.hpp"
 
 namespace qj::test {
 namespace {
@@ -99,12 +100,13 @@ void sweep_some_edges(const std::vector<Problem>& problems, std::int64_t counts_
 std::vector<Choice> possible_matmuls(std::vector<std::string>& paths) {
   const std::vector<qj_format> formats = all_formats();
   std::vector<Choice> choices;
-  for (const Choice& choice : every_choice({static_cast<int>(formats.size()), static_cast<int>(cards().size()), 3})) {
+  for (const Choice& choice :
+       every_choice({static_cast<int>(formats.size()), static_cast<int>(cards().size()), kMatmulTypes.size()})) {
     const auto [format, card, input] = std::tuple(choice[0], choice[1], choice[2]);
-    for (const std::string& name : paths_of(card, formats[format], kTypes.at(input))) {
+    for (const std::string& name : paths_of(card, formats[format], kMatmulTypes.at(input))) {
       const auto path = static_cast<int>(std::ranges::find(paths, name) - paths.begin());
       if (path == std::ssize(paths)) paths.push_back(name);
-      for (const Choice& rest : every_choice({2, kAwkwardShapes.size(), 3}))
+      for (const Choice& rest : every_choice({2, kAwkwardShapes.size(), kMatmulTypes.size()}))
         choices.push_back({format, path, rest[0], card, rest[1], input, rest[2]});
     }
   }
@@ -145,7 +147,8 @@ TEST_CASE("Every format, path, layout, card, awkward shape and type", "[matmul][
   for (const Choice& choice : pairwise_among(possible_matmuls(paths), complete_factors)) {
     if (std::cmp_not_equal(choice[3], my_card())) continue;
     Problem problem = matmul(formats[choice[0]], kAwkwardShapes.at(choice[4]), kLayouts[choice[2]],
-                             kTypes.at(choice[5]), kTypes.at(choice[6]));
+                             kMatmulTypes.at(choice[5]), kMatmulTypes.at(choice[6]));
+    problem = fitted_to_types(problem, random);
     problem.plan = random.among(plans_of(problem, paths[choice[1]]));
     problems.push_back(problem);
   }

@@ -105,6 +105,22 @@ TEST_CASE("bf16 rounds ties to even") {
   CHECK(load_floats(QJ_BF16, store_floats(QJ_BF16, values)) == std::vector<float>{1, 1 + 0x1p-6F, -1 - 0x1p-7F});
 }
 
+TEST_CASE("an MXFP8 output stands for the values that quantize to it") {
+  std::vector<float> values(2 * kCodesPerScale);
+  values[0] = 260, values[1] = -17, values[2] = 0x1p-9F;
+  std::vector<std::byte> held = quantize_finite(values);
+  CHECK(load_floats(QJ_MXFP8, held)[0] == 256);
+  for (std::size_t i = 0; i < values.size(); ++i) CHECK(nearest_unquantized(held, i, values[i]) == values[i]);
+  CHECK(nearest_unquantized(held, 0, 288) == 272);
+  CHECK(nearest_unquantized(held, 0, -256) == 248);
+  CHECK(nearest_unquantized(held, 1, -18) == -17);
+
+  held.back() = std::byte{1};  // zeros need no scale
+  CHECK(std::isnan(nearest_unquantized(held, kCodesPerScale, 0)));
+  held[0] = std::byte{0x7e};  // 448, and anything more would have had the next scale
+  CHECK(nearest_unquantized(held, 0, 450) == 448);
+}
+
 TEST_CASE("untrusted text stays text") {
   CHECK(printable("blk.0.权重") == "blk.0.权重");
   CHECK(printable("a\x1b[2Jb\n") == R"(a\x1b[2Jb\n)");
