@@ -48,16 +48,22 @@ class Writer : public Function {
 /// A Rows among the kernel's arguments.
 class Weights {
  public:
+  struct Row {
+    Value index;
+    Value scales;  // found once, since LLVM leaves that arithmetic in any loop that it is written in
+  };
+
   Weights(Writer& kernel, std::size_t at)
       : kernel_(kernel),
         blocks_(kernel.argument(at + offsetof(Rows, blocks), Scalar::pointer)),
         scales_(kernel.scales(at + offsetof(Rows, scales), kernel.problem.format->scales_apart)) {}
 
-  [[nodiscard]] Value blocks(Value row, Value step) const {
-    return blocks_ + (row * kernel_.problem.row_bytes() + step * kernel_.steps.bytes);
+  [[nodiscard]] Row row(Value index) const { return {index, scales_ ? scales_->row(index) : Value{}}; }
+  [[nodiscard]] Value blocks(const Row& row, Value step) const {
+    return blocks_ + (row.index * kernel_.problem.row_bytes() + step * kernel_.steps.bytes);
   }
   /// Of a step that has `count` weights.
-  [[nodiscard]] Decoder decoder(Value row, Value step, int count) const;
+  [[nodiscard]] Decoder decoder(const Row& row, Value step, int count) const;
 
  private:
   Writer& kernel_;
@@ -87,7 +93,9 @@ class Operands {
 
   [[nodiscard]] const Weights& weights() const { return weights_; }
   [[nodiscard]] TileRecords records(Value step, Value token, int size) const;
-  [[nodiscard]] Value sums(Value token) const { return sums_ + (token - kernel_.first_token) * sums_stride_; }
+  [[nodiscard]] Value sums(Value token) const {
+    return sums_ + (token - kernel_.first_token) * kernel_.argument(offsetof(MultiplyArgs, sums_stride), Scalar::i64);
+  }
 
  private:
   Writer& kernel_;
@@ -96,7 +104,6 @@ class Operands {
   Value inputs_ = kernel_.argument(offsetof(MultiplyArgs, inputs), Scalar::i64);
   Value sources_ = kernel_.argument(offsetof(MultiplyArgs, sources), Scalar::pointer);
   Value sums_ = kernel_.argument(offsetof(MultiplyArgs, sums), Scalar::pointer);
-  Value sums_stride_ = kernel_.argument(offsetof(MultiplyArgs, sums_stride), Scalar::i64);
 };
 
 // The kernels, each in the file of its name, but for the last three, which are in outputs.cpp.

@@ -11,6 +11,7 @@ import re
 import subprocess
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
 from typing import NamedTuple
 
 import pytest
@@ -47,7 +48,13 @@ INSTRUCTIONS = {
 DENSE = ["--shape", "4096x12288"]
 EXPERTS = ["--shape", "2048x768x128x8"]
 GATED = ["--activation", "swiglu"]
-VARIANTS = {"plain": DENSE, "gated": DENSE + GATED, "experts": EXPERTS, "gated-experts": EXPERTS + GATED}
+VARIANTS = {
+    "plain": DENSE,
+    "gated": DENSE + GATED,
+    "experts": EXPERTS,
+    "gated-experts": EXPERTS + GATED,
+    "gated-mxfp8": [*DENSE, *GATED, "--output-type", "mxfp8"],
+}
 PLAIN_PATHS = ["decode with=f32", "fma with=f32"]
 
 
@@ -68,7 +75,7 @@ def quantjit(*arguments: str) -> subprocess.CompletedProcess[str]:
 
 def paths(target: str, name: str) -> list[str]:
     """Each family and arithmetic that the target has for the format."""
-    quantized = name not in ("F32", "F16", "BF16")
+    quantized = name not in ("F32", "F16", "BF16", "MXFP8")  # to integers
     if target in PLAIN + DP4A:
         return ["decode with=int8", "dp4a with=int8"] if quantized and target in DP4A else PLAIN_PATHS
     if target in HOPPER:
@@ -76,7 +83,7 @@ def paths(target: str, name: str) -> list[str]:
     if name == "BF16" and target in TURING:
         return PLAIN_PATHS
     found = ["decode with=f16", "mma with=f16"] + (["mma with=bf16"] if name == "BF16" else [])
-    if quantized or name == "F16":
+    if quantized or name in ("F16", "MXFP8"):
         found.append("mma with=f16-sums")
     if quantized and target != "sm_103":
         found.append("mma with=int8")
@@ -86,9 +93,10 @@ def paths(target: str, name: str) -> list[str]:
 
 
 def select_cases() -> list[Case]:
-    """Every format meets every family, and every target every path. Gated and expert kernels meet every path.
+    """Every format meets every family, and every target every path. Every variant meets every path.
 
-    In a full run, every format meets every path in each group of targets, with narrow tiles and with wide ones.
+    In a full run, every format meets every path in every variant; and in each group of targets, with narrow tiles and
+    with wide ones.
     """
     draw = random.Random(SEED)
     names = [entry["name"] for entry in json.loads(quantjit("info", "--json").stdout)["formats"]]
@@ -103,10 +111,13 @@ def select_cases() -> list[Case]:
     draw.shuffle(possible)
     met: set[tuple[str, ...]] = set()
     chosen = []
-    for wanted, (group, case) in itertools.product([3, 2, 1], possible):
+    for wanted, (group, case) in itertools.product([4, 3, 2, 1], possible):
         width = "wide" if case.tokens > 32 else "narrow"
-        first = (group, case.format, case.path, width, case.variant) if FULL else (case.format, case.path.split()[0])
-        meetings = {first, (case.target, case.path, width), (case.variant, case.path, width)}
+        meetings: set[tuple[str, ...]] = {(case.target, case.path, width), (case.variant, case.path, width)}
+        if FULL:
+            meetings |= {(group, case.format, case.path, width), (case.format, case.path, case.variant)}
+        else:
+            meetings.add((case.format, case.path.split()[0]))
         if len(meetings - met) >= wanted:
             met |= meetings
             chosen.append(case)
@@ -135,7 +146,7 @@ def assembled(request: pytest.FixtureRequest) -> Iterator[Assembled]:
 
 
 def check_ran(result: subprocess.CompletedProcess[str], target: str) -> None:
-    if target == "sm_110" and "no usable NVRTC" in result.stderr:
+    if target.startswith("sm_110") and "no usable NVRTC" in result.stderr:
         pytest.skip("sm_110 needs NVRTC 13")
     assert result.returncode == 0, result.stderr
 
@@ -160,6 +171,32 @@ def test_matmul_keeps_to_its_registers_and_instructions(case: Case, assembled: A
         assert set(re.findall(FORBIDDEN[case.target], result.stdout)) == set()
     if case.path.split()[0] in ("dp4a", "fma") or case.path in ("decode with=int8", "decode with=f32"):
         assert set(re.findall(r"\bmma\.", result.stdout)) == set()
+
+
+TCGEN05_COMPILERS = [("sm_100a", 13), ("sm_100", 12), ("sm_103a", 13), ("sm_103", 12), ("sm_110a", 13)]
+
+
+@pytest.mark.parametrize(("target", "major"), TCGEN05_COMPILERS)
+def test_tcgen05_keeps_to_its_registers(target: str, major: int, monkeypatch: pytest.MonkeyPatch) -> None:
+    """The first two have every kernel, and the others the one that a feed-forward block begins with."""
+    if major == 12:
+        monkeypatch.setenv("QUANTJIT_NVRTC", str(Path(QUANTJIT).parents[1] / "cuda-12/nvidia"))
+    problem = ["--format", "MXFP8", *DENSE, "--tokens", "2048", "--target", target, "--as", "ptx"]
+    kernels = list(itertools.product(["mxfp8", "f32", "f16", "bf16"], [GATED, []]))
+    for output, gating in kernels if FULL or "100" in target else kernels[:1]:
+        result = quantjit("emit", *problem, *gating, "--output-type", output)
+        check_ran(result, target)
+        assert check_no_spills(result.stderr) == {"tcgen05"}
+        assert re.search(rf"\.target {target.rstrip('a')}a\b", result.stdout) is not None
+        assert "tcgen05.mma.cta_group::2.kind::mxf8f6f4.block_scale" in result.stdout
+        assert major == 13 or "release 12.9" in result.stdout
+
+
+def test_the_kernel_before_tcgen05_keeps_to_its_registers(monkeypatch: pytest.MonkeyPatch) -> None:
+    monkeypatch.setenv("QUANTJIT_PLAN", "tcgen05")
+    result = quantjit("prewarm", "--format", "MXFP8", "--shape", "128x256", "--types", "mxfp8", "--target", "sm_100a")
+    check_ran(result, "sm_100a")
+    assert check_no_spills(result.stderr) >= {"realign", "tcgen05"}
 
 
 @pytest.mark.parametrize("target", ["sm_120", "sm_121"])

@@ -7,10 +7,12 @@
 #include <stdexcept>
 
 #include "tools/commands/commands.hpp"
+#include "tools/commands/probation.hpp"
 #include "tools/text.hpp"
 #include "tools/workload/accuracy.hpp"
 #include "tools/workload/cases.hpp"
 #include "tools/workload/operands.hpp"
+#include "tools/workload/scaled_subjects.hpp"
 
 namespace qj::tools {
 namespace {
@@ -40,16 +42,12 @@ constexpr std::array<Variant, 7> kVariants{{
     {kWholeTileRows, true, {.activation = QJ_SWIGLU, .fused_weight = true, .per_slot = true, .combine = true}},
 }};
 
-/// A projection, and what to check on it.
-struct Subject {
-  Projection projection;
-  Selection selection;
-};
-
 /// Shapes that end inside a tile both ways: an odd number of blocks by several tiles of rows, and a tiny matrix. The
 /// former is also gated or routed, in one layout.
-std::vector<Subject> awkward_subjects(const Selection& selection) {
-  std::vector<Subject> subjects;
+std::vector<Subject> awkward_subjects(Selection selection) {
+  std::vector<Subject> subjects = scaled_subjects(selection);
+  std::erase(selection.operations, QJ_QUANTIZE);  // which has no weights, and so no more to do for each format
+  if (selection.operations.empty()) return subjects;
   const std::vector<qj_format_info> formats = quantjit::formats();
   for (std::size_t index = 0; index < formats.size(); ++index) {
     const qj_format_info& format = formats[index];
@@ -73,7 +71,7 @@ std::vector<Subject> awkward_subjects(const Selection& selection) {
 
 /// With neither a model nor a shape, the options that were not given cover everything.
 void widen(Selection& selection) {
-  selection.operations = or_default(selection.operations, {QJ_MATMUL, QJ_UNPACK, QJ_DEQUANTIZE});
+  selection.operations = or_default(selection.operations, {QJ_MATMUL, QJ_UNPACK, QJ_DEQUANTIZE, QJ_QUANTIZE});
   selection.layouts = or_default(selection.layouts, {QJ_PACKED, QJ_UNPACKED});
   selection.tokens = or_default(selection.tokens, {1, 5, 67, kPromptTokens});
   if (selection.plans.empty() && selection.candidates == 0) selection.families = true;
@@ -89,6 +87,19 @@ Group cases_of(const Projection& projection, const Selection& selection, const R
   Group group{projection};
   for (const qj_operation operation : operations) add_cases(group, operation, selection, ranking);
   return group;
+}
+
+/// The subjects with MXFP8 weights, on the family that is on probation. If there are none, it is not tried at all.
+std::vector<Group> asked_of_probation(const std::vector<Subject>& subjects) {
+  std::vector<Group> groups;
+  for (Subject subject : subjects) {
+    if (subject.projection.format != QJ_FORMAT_MXFP8) continue;
+    subject.selection.plans = {kOnProbation};
+    subject.selection.candidates = 0;
+    subject.selection.families = false;
+    groups.push_back(cases_of(subject.projection, subject.selection, {}));
+  }
+  return groups;
 }
 
 /// The device's plans in the order of its target's typical card, so that what is checked can be compiled without it.
@@ -128,6 +139,11 @@ class Report {
     std::erase(words, "");
     if (one.tokens > 0) words.push_back(fmt::format("at {} [{}]", count_text(one.tokens, "token"), one.plan_text()));
     fmt::print(stderr, "FAILED {}: {}\n", fmt::join(words, " "), verdict.fault);
+  }
+
+  void add_probation(bool passed) {
+    ++total_.cases;
+    total_.failures += passed ? 0 : 1;
   }
 
   void end_group(const Projection& projection) {
@@ -211,17 +227,30 @@ void check(const CheckOptions& options) {
     }
     return groups;
   };
-  const quantjit::Library library = open_library(options.device.threads);
+  const std::vector<Group> asked = asked_of_probation(subjects);
   if (!options.prewarm.empty()) {
-    prewarm_cases(library, options.prewarm, make_groups);
+    prewarm_cases(open_library(options.device.threads), options.prewarm, [&](const Ranking& ranking) {
+      std::vector<Group> groups = make_groups(ranking);
+      // A card's size changes their shapes, but not their kernels.
+      if (!asked.empty()) std::ranges::move(probation_groups(asked, 2, ranking), std::back_inserter(groups));
+      return groups;
+    });
     return;
   }
+  const std::optional<Probation> probation =
+      asked.empty() ? std::nullopt : try_family(options.device, asked, std::chrono::seconds(options.time_limit));
+  const quantjit::Library library = open_library(options.device.threads);
   const quantjit::Device device(library, options.device.name);
+  const bool family_failed = probation && !conclude(*probation, device);
+  const auto names_family = [](const std::string& plan) { return plan.find(kOnProbation) != std::string::npos; };
+  if (family_failed && std::ranges::any_of(selection.plans, names_family))
+    throw std::runtime_error(fmt::format("--plan names {}, which is not run again after that", kOnProbation));
   std::vector<Group> groups = make_groups(typical_ranking(library, device));
   prepare_cases(groups, device);
 
   fmt::print(stderr, "Checking against float64 on {}\n", device_text(device));
   Report report(options.verbose || options.csv, options.csv);
+  if (probation) report.add_probation(!family_failed);
   for (const Group& group : groups) {
     if (group.projection.uses.empty()) verify(device, group, {}, report);
     for (const auto& tensors : group.projection.uses) verify(device, group, tensors, report);
