@@ -104,7 +104,7 @@ QJ_DEVICE void write_job(const Arguments& arguments, const DecodeJob<Plan::kToke
     for (int other = 1; other < Plan::kTokens; ++other) line = token == other ? job.lines.at[other] : line;
     if constexpr (kScaled)
       store_scaled<2>(arguments.y, line, row, {{result.x, result.y}}, line >= 0 && i < count);
-    else if (line >= 0)
+    else if (line >= 0 && !(Plan::kExperts && job.expert < 0 && arguments.y.accumulate))  // -0 + 0 is not -0
       PairStore<typename Plan::Out>(arguments.y, row, arguments.weights.rows).write(result, line);
   }
 }

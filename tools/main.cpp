@@ -217,6 +217,16 @@ void define_bench(CLI::App& app) {
       ->needs(block);
   command.add_flag("--between", options.between, "Also time with an unrelated kernel after each call");
   command.add_flag("--host-cost", options.host_cost, "Also time the calling thread, beside a plain kernel launch");
+  CLI::Option* const host_experts =
+      command.add_flag("--host-experts", options.host_experts,
+                       "Time a block whose experts are in host memory, with and without the CPU");
+  for (const char* other : {"model", "--operation", "--per-slot", "--combine", "--candidates", "--families", "--plan",
+                            "--layout", "--prewarm", "--block", "--between", "--host-cost"})
+    host_experts->excludes(other);
+  command.add_option("--cpu-share", options.cpu_share, "The CPU's fraction of the routed experts (default: auto's)")
+      ->check(CLI::Range(0.0, 1.0).description(""))
+      ->type_name("FRACTION")
+      ->needs(host_experts);
   command.add_flag("--csv", options.csv, "Print CSV");
 }
 

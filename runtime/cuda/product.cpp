@@ -6,10 +6,10 @@
 #include <utility>
 
 #include "codegen/cuda/composition.hpp"
+#include "runtime/cuda/elementwise.hpp"
 #include "runtime/cuda/matmul.hpp"
 #include "runtime/cuda/siblings.hpp"
 #include "runtime/gate_formula.hpp"
-#include "templates/elementwise_arguments.cuh"
 
 namespace qj::cuda {
 namespace {
@@ -50,7 +50,7 @@ class Composite final : public Product {
         problem_(problem),
         parts_(std::move(parts)),
         last_(last),
-        sum_stride_(round_up(problem.combine ? problem.n : 2 * problem.n, QJ_ALIGNMENT / sizeof(float))) {}
+        sum_stride_(sum_stride_for(problem.combine ? problem.n : 2 * problem.n)) {}
 
   [[nodiscard]] std::size_t workspace_bytes(std::int64_t max_tokens) const override {
     return sum_bytes(max_tokens) +
@@ -105,26 +105,14 @@ class Composite final : public Product {
     return own;
   }
 
-  /// Jobs fit an int for as long as their sums fit in two terabytes.
   [[nodiscard]] gpu::Elementwise lines(const qj_matmul_args& args) const {
-    const int columns = static_cast<int>(problem_.n);
-    const int jobs_per_line = ceil_div(columns, 2 * last_.threads);
-    return {.sums = static_cast<const float*>(args.workspace),
-            .y = args.y,
-            .sum_stride = static_cast<int>(sum_stride_),
-            .y_stride = static_cast<int>(args.y_stride),
-            .columns = columns,
-            .accumulate = args.beta != 0,
-            .jobs = static_cast<int>(args.tokens * problem_.output_rows() * jobs_per_line),
-            .jobs_per_line = gpu::Divisor(jobs_per_line),
-            .scales = {static_cast<gpu::u8*>(args.y_scales), problem_.output_scales()}};
+    return lines_of(problem_, last_, args.workspace, sum_stride_, args, args.tokens * problem_.output_rows());
   }
 
   template <class Arguments>
   void finish(const Arguments& arguments, const qj_matmul_args& args, CUstream stream) const {
-    const int blocks = gpu_.blocks_for(arguments.lines.jobs);
     const auto scope = gpu_.enter();
-    launch(last_, args.max_blocks > 0 ? std::min(blocks, args.max_blocks) : blocks, &arguments, stream, true);
+    launch(last_, blocks_for(gpu_, arguments.lines.jobs, args), &arguments, stream, true);
   }
 
   const Gpu& gpu_;

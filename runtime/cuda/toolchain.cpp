@@ -5,6 +5,7 @@
 #include <stdexcept>
 
 #include "codegen/cuda/composition.hpp"
+#include "codegen/cuda/offload.hpp"
 #include "runtime/cuda/backend.hpp"
 #include "runtime/cuda/compiler.hpp"
 #include "runtime/cuda/kernels.hpp"
@@ -35,6 +36,8 @@ class GpuToolchain final : public Toolchain {
       for (const Program& program : blueprint.programs) all.push_back(compiler_.recipe(program));
     // The yardstick that a matmul is timed against.
     if (request.problem.operation == Operation::matmul) all.push_back(compiler_.recipe(sweep_program()));
+    if (why_not_offloaded(request.problem).empty())
+      for (const Program& program : offload_programs(request.problem)) all.push_back(compiler_.recipe(program));
     return all;
   }
 

@@ -61,7 +61,8 @@ def test_the_command_uses_the_library_beside_it(prefix: Path) -> None:
 
 
 def test_exactly_the_declared_functions_are_exported(prefix: Path, library: Path) -> None:
-    declared = set(re.findall(r"QJ_API [^(]*\b(qj_\w+)\(", (prefix / "include/quantjit/quantjit.h").read_text()))
+    headers = "".join(header.read_text() for header in (prefix / "include/quantjit").glob("*.h"))
+    declared = set(re.findall(r"QJ_API [^(]*\b(qj_\w+)\(", headers))
     assert "qj_matmul" in declared
     assert set(run("nm", "--dynamic", "--defined-only", "--just-symbols", library).split()) == declared
 

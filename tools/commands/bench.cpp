@@ -338,6 +338,10 @@ class Bench {
 }  // namespace
 
 void bench(const BenchOptions& options) {
+  if (options.host_experts) {
+    bench_host_experts(options);
+    return;
+  }
   Selection selection = options.selection;
   if (options.block) selection.activations = or_default(selection.activations, {QJ_SWIGLU});
   const Projections projections = select_projections(selection);

@@ -19,9 +19,12 @@ struct BenchOptions {
   std::optional<qj_type> hidden_type;  // between a block's matmuls
   bool between = false;
   bool host_cost = false;
+  bool host_experts = false;
+  std::optional<double> cpu_share;  // with host_experts, in place of auto
   bool csv = false;
 };
 void bench(const BenchOptions& options);
+void bench_host_experts(const BenchOptions& options);
 
 struct CheckOptions {
   Selection selection;

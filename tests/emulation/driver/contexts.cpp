@@ -9,7 +9,7 @@
 #include <sstream>
 #include <utility>
 
-#include "driver/state.hpp"
+#include "driver/transfers.hpp"
 #include "machine/faults.hpp"
 
 namespace qj::emulation {
@@ -53,7 +53,7 @@ State* read_environment() {
 }
 
 void destroy(CUcontext context) {
-  run_queue();
+  finish_all();
   context->alive = false;
   std::erase_if(state().allocations, [&](const auto& entry) { return entry.second->context == context; });
 }
@@ -147,6 +147,7 @@ CUresult cuGetErrorName(CUresult error, const char** pStr) {
     QJ_NAME(CUDA_ERROR_INVALID_HANDLE);
     QJ_NAME(CUDA_ERROR_ILLEGAL_STATE);
     QJ_NAME(CUDA_ERROR_NOT_FOUND);
+    QJ_NAME(CUDA_ERROR_NOT_READY);
     QJ_NAME(CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES);
     QJ_NAME(CUDA_ERROR_CONTEXT_IS_DESTROYED);
     QJ_NAME(CUDA_ERROR_NOT_SUPPORTED);
@@ -274,7 +275,7 @@ CUresult cuMemFree(CUdeviceptr dptr) {
   return call(__func__, [&] {
     current_context();
     require_no_capture_forbids();
-    run_queue();
+    finish_all();
     require(dptr == 0 || state().allocations.erase(dptr) == 1);
   });
 }
@@ -282,7 +283,7 @@ CUresult cuMemFree(CUdeviceptr dptr) {
 CUresult cuMemcpy(CUdeviceptr dst, CUdeviceptr src, size_t ByteCount) {
   return call(__func__, [&] {
     use_null_stream();
-    run_queue();
+    finish(nullptr);
     std::memmove(copied_bytes(dst, ByteCount), copied_bytes(src, ByteCount), ByteCount);
   });
 }

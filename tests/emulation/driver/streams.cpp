@@ -2,14 +2,10 @@
 #include <chrono>
 #include <utility>
 
-#include "driver/state.hpp"
+#include "driver/transfers.hpp"
 
 struct CUgraphExec_st {
   CUgraph_st graph;
-};
-
-struct CUevent_st {
-  std::optional<std::chrono::steady_clock::time_point> recorded;
 };
 
 namespace qj::emulation {
@@ -40,7 +36,7 @@ void wait_for(CUstream stream) {
   else
     existing(stream);
   invalidate_captures(CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED, [&](const CUstream_st& each) { return &each == stream; });
-  run_queue();
+  finish(stream);
 }
 
 }  // namespace
@@ -72,6 +68,7 @@ void submit(const Launch& launch, CUstream stream) {
       return;
     }
   }
+  if (defer(launch, stream)) return;
   state().queue.push_back(launch);
   if (std::exchange(state().last_queued_in, stream) != stream) state().queue.back().overlaps_previous = false;
   if (state().queue.size() == kLongestQueue) run_queue();
@@ -92,7 +89,8 @@ CUresult cuStreamCreate(CUstream* phStream, unsigned Flags) {
 
 CUresult cuStreamDestroy(CUstream hStream) {
   return call(__func__, [&] {
-    require(state().streams.erase(hStream) == 1, CUDA_ERROR_INVALID_HANDLE);
+    finish_deferred(&existing(hStream));
+    state().streams.erase(hStream);
     delete hStream;
   });
 }
@@ -169,10 +167,10 @@ CUresult cuGraphExecDestroy(CUgraphExec hGraphExec) {
   return call(__func__, [&] { delete hGraphExec; });
 }
 
-CUresult cuEventCreate(CUevent* phEvent, unsigned) {
+CUresult cuEventCreate(CUevent* phEvent, unsigned Flags) {
   return call(__func__, [&] {
     current_context();
-    *phEvent = new CUevent_st;
+    *phEvent = new CUevent_st{(Flags & CU_EVENT_DISABLE_TIMING) == 0, nullptr};
   });
 }
 
@@ -182,8 +180,10 @@ CUresult cuEventDestroy(CUevent hEvent) {
 
 CUresult cuEventRecord(CUevent hEvent, CUstream hStream) {
   return call(__func__, [&] {
+    hEvent->latest = std::make_shared<Mark>(Mark{hStream, {}});
+    if (defer(hEvent->latest)) return;
     wait_for(hStream);
-    hEvent->recorded = std::chrono::steady_clock::now();
+    hEvent->latest->reached = std::chrono::steady_clock::now();
   });
 }
 
@@ -191,7 +191,9 @@ CUresult cuEventRecord(CUevent hEvent, CUstream hStream) {
 extern "C" [[gnu::visibility("default")]] CUresult cuEventElapsedTime(float* pMilliseconds, CUevent hStart,
                                                                       CUevent hEnd) {
   return call(__func__, [&] {
-    require(hStart->recorded && hEnd->recorded, CUDA_ERROR_INVALID_HANDLE);
-    *pMilliseconds = std::chrono::duration<float, std::milli>(*hEnd->recorded - *hStart->recorded).count();
+    require(hStart->latest && hEnd->latest && hStart->timed && hEnd->timed, CUDA_ERROR_INVALID_HANDLE);
+    require(hStart->latest->reached && hEnd->latest->reached, CUDA_ERROR_NOT_READY);
+    *pMilliseconds =
+        std::chrono::duration<float, std::milli>(*hEnd->latest->reached - *hStart->latest->reached).count();
   });
 }

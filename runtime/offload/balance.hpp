@@ -1,0 +1,57 @@
+// QUANTJIT_CPU_SHARE=auto: how many experts the CPU takes, from what like calls have measured.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <string_view>
+
+#include "runtime/offload/census.hpp"
+
+namespace qj::offload {
+
+/// Seconds for each unit of some work: the median of the last few calls, so that one which was held up changes nothing.
+class Rate {
+ public:
+  void record(double seconds, double units) { samples_.at(count_++ % samples_.size()) = seconds / units; }
+  /// A first call also pays for page faults and sleeping threads.
+  [[nodiscard]] bool is_known() const { return count_ >= 2; }
+  [[nodiscard]] double seconds(double units) const;
+
+ private:
+  std::array<double, 3> samples_{};
+  std::size_t count_ = 0;
+};
+
+struct Decision {
+  int cpu_experts = 0;
+  std::string_view reason;
+  // Expected, if they are known.
+  double seconds = 0;
+  double seconds_alone = 0;
+};
+
+/// Serves the calls of one kernel whose token counts are within a factor of two. A call is expected to take as long as
+/// the slower of its two sides, and then as long as merging does. Each rate is measured at the share in use, fixed
+/// costs and contention for memory included, so the share settles where both sides end together.
+class Balance {
+ public:
+  /// With `combined_slots` above 1, the CPU returns one row for that many slots of a token.
+  Decision decide(const Census& census, int combined_slots);
+
+  void record_gpu(double seconds, int experts, bool beside_cpu);
+  void record_cpu(double seconds, int experts, std::int64_t slots);
+  void record_merge(double seconds, std::int64_t rows) { merge_.record(seconds, static_cast<double>(rows)); }
+
+ private:
+  [[nodiscard]] double expected_seconds(const Census& census, int combined_slots, int cpu_experts) const;
+
+  Rate alone_;   // of the GPU, for an expert
+  Rate beside_;  // the same, while the CPU works
+  Rate cpu_;
+  Rate merge_;
+  // Since the last call that only measured.
+  int calls_ = 0;
+  double spent_seconds_ = 0;
+};
+
+}  // namespace qj::offload

@@ -1,0 +1,77 @@
+#include "runtime/offload/feed.hpp"
+
+#include <algorithm>
+#include <cstring>
+#include <utility>
+
+namespace qj::offload {
+
+Feed::Feed(Station& station, std::span<const Source> sources, bool pinned, std::span<const int> experts,
+           int batch_experts, std::function<void(const Batch&)> multiply)
+    : station_(station), multiply_(std::move(multiply)) {
+  if (experts.empty()) return;
+  if (!pinned) ring_ = station.ring.at_least(kRingSlotBytes * kSlotsPerFeeder * kMostFeeders);
+  std::size_t half_bytes = 0;
+  for (const Source& source : sources) half_bytes += batch_experts * source.expert_bytes;
+  std::byte* const staging = station.staging.at_least(2 * half_bytes);
+
+  for (int first = 0; first < std::ssize(experts); first += batch_experts) {
+    std::byte* to = staging + batches_.size() % 2 * half_bytes;
+    Batch batch{first, std::min(batch_experts, static_cast<int>(experts.size()) - first), {}};
+    for (std::size_t side = 0; side < sources.size(); ++side) {
+      batch.weights.at(side) = to;
+      add_pieces(sources[side], experts.subspan(first, batch.count), to);
+      to += batch_experts * sources[side].expert_bytes;
+    }
+    batches_.push_back(batch);
+  }
+}
+
+void Feed::add_pieces(const Source& source, std::span<const int> experts, std::byte* to) {
+  for (std::size_t first = 0, end = 1; first < experts.size(); first = end++) {
+    while (end < experts.size() && experts[end] == experts[end - 1] + 1) ++end;
+    const std::byte* const from = source.first + experts[first] * source.expert_bytes;
+    const std::size_t bytes = (end - first) * source.expert_bytes;
+    const std::size_t step = ring_ == nullptr ? bytes : round_up(ceil_div(bytes, ceil_div(bytes, kRingSlotBytes)), 256);
+    for (std::size_t at = 0; at < bytes; at += step)
+      pieces_.push_back(
+          {from + at, to + first * source.expert_bytes + at, std::min(step, bytes - at), batches_.size()});
+  }
+}
+
+void Feed::send(std::size_t index, const std::byte* from) {
+  const Piece& piece = pieces_[index];
+  const Event& consumed = station_.consumed.at(piece.batch % 2);
+  if (piece.batch >= 2 && pieces_[index - 1].batch != piece.batch) consumed.hold(station_.copies.get());
+  queue_copy(piece.to, from, piece.bytes, station_.copies.get());
+  if (index + 1 < pieces_.size() && pieces_[index + 1].batch == piece.batch) return;
+  station_.landed.record(station_.copies.get());
+  station_.landed.hold(station_.kernels.get());
+  multiply_(batches_[piece.batch]);
+  consumed.record(station_.kernels.get());
+}
+
+void Feed::prime() {
+  constexpr std::size_t kPieces = 4;
+  if (ring_ != nullptr) return;
+  for (; sent_ < std::min(kPieces, pieces_.size()); ++sent_) send(claimed_++, pieces_[sent_].from);
+}
+
+void Feed::work(const Crew& crew, int feeder) {
+  for (std::size_t round = 0, index = claimed_++; index < pieces_.size(); ++round, index = claimed_++) {
+    const std::byte* from = pieces_[index].from;
+    const Event& slot_sent = station_.sent.at(feeder).at(round % kSlotsPerFeeder);
+    if (ring_ != nullptr) {
+      std::byte* const slot = ring_ + kRingSlotBytes * (round % kSlotsPerFeeder * kMostFeeders + feeder);
+      if (round >= kSlotsPerFeeder) slot_sent.await();
+      std::memcpy(slot, from, pieces_[index].bytes);
+      from = slot;
+    }
+    crew.await([&] { return sent_ == index; });
+    send(index, from);
+    if (ring_ != nullptr) slot_sent.record(station_.copies.get());
+    ++sent_;
+  }
+}
+
+}  // namespace qj::offload

@@ -1,0 +1,68 @@
+#include "runtime/offload/memory.hpp"
+
+#include <fmt/format.h>
+
+#include <new>
+#include <utility>
+
+#include "runtime/error.hpp"
+#include "runtime/library.hpp"
+
+namespace qj::offload {
+
+using cuda::driver;
+
+// Unlike the call for one attribute, this one does not fail on an address that CUDA has never seen.
+Space space_of(const void* address) {
+  CUpointer_attribute attribute = CU_POINTER_ATTRIBUTE_MEMORY_TYPE;
+  unsigned type = 0;
+  void* result = &type;
+  driver().pointer_attributes(1, &attribute, &result, reinterpret_cast<CUdeviceptr>(address));
+  return type == 0 ? Space::pageable : type == CU_MEMORYTYPE_HOST ? Space::pinned : Space::gpu;
+}
+
+void* allocate(const cuda::Gpu& gpu, Space space, std::size_t bytes) {
+  if (space == Space::pageable) return operator new(bytes);
+  const cuda::ContextScope scope = gpu.enter();
+  const cuda::BesideCapture beside_capture;
+  if (space == Space::gpu) {
+    CUdeviceptr address = 0;
+    driver().allocate.needing(gpu.device(), "staging experts needs " + cuda::mebibytes(bytes), &address, bytes);
+    return reinterpret_cast<void*>(address);
+  }
+  void* memory = nullptr;
+  const CUresult result =
+      driver().allocate_pinned.attempt(&memory, bytes, CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_DEVICEMAP);
+  if (result == CUDA_ERROR_OUT_OF_MEMORY)
+    throw Error(QJ_OUT_OF_MEMORY, fmt::format("the host cannot pin {} more of its memory", cuda::mebibytes(bytes)));
+  if (result != CUDA_SUCCESS) cuda::fail("cuMemHostAlloc", result);
+  return memory;
+}
+
+void release(const cuda::Gpu& gpu, Space space, void* memory) noexcept try {
+  if (memory == nullptr) return;
+  if (space == Space::pageable) {
+    operator delete(memory);
+    return;
+  }
+  const cuda::ContextScope scope = gpu.enter();
+  const cuda::BesideCapture beside_capture;
+  space == Space::gpu ? driver().free(reinterpret_cast<CUdeviceptr>(memory)) : driver().free_pinned(memory);
+} catch (const Error& error) {
+  gpu.library().log().debug(error.what());  // the memory went with its context
+}
+
+void queue_copy(void* to, const void* from, std::size_t bytes, CUstream stream) {
+  driver().queue_copy(reinterpret_cast<CUdeviceptr>(to), reinterpret_cast<CUdeviceptr>(from), bytes, stream);
+}
+
+std::byte* Reserve::at_least(std::size_t bytes) {
+  if (bytes <= size_) return data_;
+  size_ = 0;
+  release(gpu_, space_, std::exchange(data_, nullptr));
+  data_ = static_cast<std::byte*>(allocate(gpu_, space_, bytes));
+  size_ = bytes;
+  return data_;
+}
+
+}  // namespace qj::offload

@@ -1,0 +1,60 @@
+#include "runtime/offload/station.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <stdexcept>
+#include <utility>
+
+#include "runtime/host/backend.hpp"
+#include "runtime/library.hpp"
+
+namespace qj::offload {
+namespace {
+
+/// Half of it takes most of a millisecond to fill, which hides a batch's launches.
+constexpr std::size_t kDefaultStagingBytes = std::size_t{64} << 20;
+
+cuda::Owned<CUstream> new_stream() {
+  return cuda::Owned<CUstream>(cuda::driver().create_stream.get<CUstream>(CU_STREAM_NON_BLOCKING));
+}
+
+}  // namespace
+
+Station::Station(std::shared_ptr<Library> its_library, std::shared_ptr<Device> its_device, CpuShare its_share,
+                 std::size_t staging_bytes)
+    : library(std::move(its_library)),
+      device(std::move(its_device)),
+      gpu(*cuda::gpu_of(*device)),
+      share(its_share),
+      cpu(share.is_off() ? nullptr : host::open_device(library)),
+      asked_staging_bytes(staging_bytes),
+      pool(std::min(library->settings().threads, share.is_off() ? kMostFeeders : INT32_MAX)),
+      copies(new_stream()),
+      kernels(new_stream()) {}
+
+int Station::batch_experts(const Problem& problem, std::size_t expert_bytes) const {
+  const std::size_t bytes =
+      asked_staging_bytes > 0 ? asked_staging_bytes : std::max(kDefaultStagingBytes, 2 * expert_bytes);
+  if (bytes < 2 * expert_bytes)
+    throw std::invalid_argument(
+        fmt::format("staging_bytes is {}, and two experts of {} need {}", bytes, describe(problem), 2 * expert_bytes));
+  return static_cast<int>(std::min<std::size_t>(bytes / 2 / expert_bytes, problem.experts));
+}
+
+void Station::settle() {
+  done.await();
+  const std::shared_ptr<Balance> balance = std::move(timings.balance);
+  if (!balance) return;
+  const bool shared = timings.merged_rows > 0;
+  if (timings.gpu_experts > 0)
+    balance->record_gpu(timings.multiplied.seconds_since(timings.start), timings.gpu_experts, shared);
+  if (shared) balance->record_merge(timings.merged.seconds_since(timings.merging), timings.merged_rows);
+}
+
+void Station::drain() const noexcept {
+  const cuda::BesideCapture beside_capture;
+  for (CUstream stream : {copies.get(), kernels.get()}) cuda::driver().synchronize_stream.attempt(stream);
+}
+
+}  // namespace qj::offload

@@ -1,0 +1,94 @@
+// What all of a GPU's matmuls on host-resident experts share. One call has it at a time.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <memory>
+#include <mutex>
+
+#include "runtime/backend.hpp"
+#include "runtime/cuda/gpu.hpp"
+#include "runtime/host/thread_pool.hpp"
+#include "runtime/offload/balance.hpp"
+#include "runtime/offload/memory.hpp"
+
+namespace qj::offload {
+
+/// A thread copies 5 to 10 GB/s, so this many fill the fastest link.
+inline constexpr int kMostFeeders = 8;
+/// Each fills one slot of the ring while its other one is being sent.
+inline constexpr int kSlotsPerFeeder = 2;
+/// Long enough for a copy to run near the link's speed, and short enough to stay in a core's cache.
+inline constexpr std::size_t kRingSlotBytes = std::size_t{1} << 20;
+
+class Event {
+ public:
+  /// The context must be current.
+  explicit Event(unsigned flags = CU_EVENT_DISABLE_TIMING) : event_(cuda::driver().create_event.get<CUevent>(flags)) {}
+
+  void record(CUstream stream) const { cuda::driver().record_event(event_.get(), stream); }
+  /// These two wait for its latest record, if it has one.
+  void hold(CUstream stream) const { cuda::driver().await_event(stream, event_.get(), 0); }
+  void await() const { cuda::driver().synchronize_event(event_.get()); }
+  [[nodiscard]] double seconds_since(const Event& start) const {
+    return cuda::driver().elapsed_milliseconds.get<float>(start.event_.get(), event_.get()) * 1e-3;
+  }
+
+ private:
+  cuda::Owned<CUevent> event_;
+};
+
+/// What a call leaves for the next one to read, since the GPU is still at work when it returns.
+struct Timings {
+  Event start{CU_EVENT_DEFAULT}, multiplied{CU_EVENT_DEFAULT};
+  Event merging{CU_EVENT_DEFAULT}, merged{CU_EVENT_DEFAULT};
+  std::shared_ptr<Balance> balance;  // null if there is nothing to read
+  int gpu_experts = 0;
+  std::int64_t merged_rows = 0;
+};
+
+struct Station {
+  /// The GPU's context must be current. With `staging_bytes` of 0, staging has its default size.
+  Station(std::shared_ptr<Library> its_library, std::shared_ptr<Device> its_device, CpuShare its_share,
+          std::size_t staging_bytes);
+  Station(const Station&) = delete;
+  Station& operator=(const Station&) = delete;
+  ~Station() { drain(); }
+
+  /// How many experts of this size a batch holds. Throws if the staging buffer is too small.
+  [[nodiscard]] int batch_experts(const Problem& problem, std::size_t expert_bytes) const;
+  /// Waits until the previous call is done with everything here, and reads its timings.
+  void settle();
+  /// After a failure, so that nothing uses the caller's memory any longer.
+  void drain() const noexcept;
+
+  std::shared_ptr<Library> library;
+  std::shared_ptr<Device> device;
+  const cuda::Gpu& gpu;
+  CpuShare share;
+  std::shared_ptr<Device> cpu;  // null if the share is off
+  std::size_t asked_staging_bytes;
+
+  std::mutex turn;
+  // It is not the CPU device's pool, which would be lost to the program while the ring is being filled.
+  host::ThreadPool pool;
+  // The caller's stream is not used for these, since any thread may queue in them.
+  cuda::Owned<CUstream> copies, kernels;
+
+  Reserve staging{gpu, Space::gpu};  // two batches
+  Reserve ring{gpu, Space::pinned};
+  Reserve routes{gpu, Space::pinned};   // the ids and slot weights
+  Reserve notes{gpu, Space::pinned};    // the lists that kernels need,
+  Reserve sent_notes{gpu, Space::gpu};  // and where they read them
+  Reserve batch_ids{gpu, Space::gpu};
+  Reserve cpu_x{gpu, Space::pinned};
+  Reserve cpu_y{gpu, Space::pinned};
+  Reserve cpu_workspace{gpu, Space::pageable};
+
+  Event landed, gathered, done;
+  std::array<Event, 2> consumed;
+  std::array<std::array<Event, kSlotsPerFeeder>, kMostFeeders> sent;
+  Timings timings;
+};
+
+}  // namespace qj::offload
