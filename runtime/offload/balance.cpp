@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
 namespace qj::offload {
 namespace {
@@ -13,7 +14,7 @@ constexpr double kSlotsPerExpert = 16;
 constexpr double kLeastGain = 0.03;
 /// The side that is not in use is measured again, for this part of the time at most.
 constexpr double kMeasuringBudget = 0.01;
-constexpr int kCallsBetweenMeasuring = 32;
+constexpr int kCallsBetweenMeasuring = 16;
 /// A share that is only to measure is one in this many experts.
 constexpr int kTrialDivisor = 8;
 
@@ -21,13 +22,20 @@ double cpu_work(int experts, std::int64_t slots) { return kSlotsPerExpert * expe
 
 }  // namespace
 
-double Rate::seconds(double units) const {
-  auto sorted = samples_;
-  const auto count = static_cast<std::ptrdiff_t>(std::min(count_, sorted.size()));
-  std::fill(sorted.begin() + count, sorted.end(), INFINITY);
-  std::ranges::sort(sorted);
-  return sorted.at((count - 1) / 2) * units;
+void Rate::record(double seconds, double units) {
+  std::shift_right(samples_.begin(), samples_.end(), 1);
+  samples_.front() = seconds / units;
+  ++count_;
+  if (std::exchange(is_stale_, false) || count_ == 1) samples_.fill(samples_.front());
+  if (count_ == 2) samples_.fill(least_seconds(1));
 }
+
+double Rate::seconds(double units) const {
+  const auto [low, high] = std::minmax(samples_[0], samples_[1]);
+  return std::clamp(samples_[2], low, high) * units;
+}
+
+double Rate::least_seconds(double units) const { return std::ranges::min(samples_) * units; }
 
 void Balance::record_gpu(double seconds, int experts, bool beside_cpu) {
   (beside_cpu ? beside_ : alone_).record(seconds, experts);
@@ -38,7 +46,8 @@ void Balance::record_cpu(double seconds, int experts, std::int64_t slots) {
 }
 
 double Balance::expected_seconds(const Census& census, int combined_slots, int cpu_experts) const {
-  if (cpu_experts == 0) return alone_.seconds(census.routed());
+  // A share has to beat the GPU at its best, or noise alone would make one seem to pay.
+  if (cpu_experts == 0) return alone_.least_seconds(census.routed());
   const std::int64_t slots = census.slots_of_first(cpu_experts);
   const auto all_slots = static_cast<double>(census.slots_of_first(census.routed()));
   const double rows =
@@ -67,6 +76,8 @@ Decision Balance::decide(const Census& census, int combined_slots) {
     return best;
   calls_ = 0;
   spent_seconds_ = 0;
+  if (other > 0)
+    for (Rate* rate : {&beside_, &cpu_, &merge_}) rate->expire();
   return {other, other == 0 ? kMeasuringCopies : kMeasuringCpu, expected(other), alone};
 }
 

@@ -9,17 +9,22 @@
 
 namespace qj::offload {
 
-/// Seconds for each unit of some work: the median of the last few calls, so that one which was held up changes nothing.
+/// Seconds for each unit of some work, over the last few calls.
 class Rate {
  public:
-  void record(double seconds, double units) { samples_.at(count_++ % samples_.size()) = seconds / units; }
+  void record(double seconds, double units);
   /// A first call also pays for page faults and sleeping threads.
   [[nodiscard]] bool is_known() const { return count_ >= 2; }
+  /// By the median of the last three, so that one call which was held up changes nothing.
   [[nodiscard]] double seconds(double units) const;
+  [[nodiscard]] double least_seconds(double units) const;
+  /// The next sample is to stand for all before it.
+  void expire() { is_stale_ = true; }
 
  private:
-  std::array<double, 3> samples_{};
+  std::array<double, 8> samples_{};  // the latest first
   std::size_t count_ = 0;
+  bool is_stale_ = false;
 };
 
 struct Decision {

@@ -17,15 +17,16 @@ CpuPart::CpuPart(Station& station, const Kernel& kernel, const Problem& problem,
                  Routes routes, std::span<const int> experts)
     : gathered_(station.gathered), kernel_(kernel), slices_(kSlicesPerThread * station.pool.threads()), args_(whole) {
   take_slots(problem, routes, experts);
-  const std::int64_t input_rows = (args_.flags & QJ_INPUT_PER_SLOT) != 0 ? std::ssize(ids_) : args_.tokens;
+  // There is room for all the caller's tokens, so that a larger share allocates nothing.
+  const std::int64_t input_rows = (whole.flags & QJ_INPUT_PER_SLOT) != 0 ? std::ssize(routes.ids) : whole.tokens;
   args_.ids = ids_.data();
   args_.slot_weights = problem.combine ? weights_.data() : nullptr;
   args_.x_stride = round_up(problem.k, QJ_ALIGNMENT);
   args_.x = station.cpu_x.about(input_rows * args_.x_stride * bytes_of(problem.input));
   args_.y_stride = cuda::sum_stride_for(problem.n);
-  args_.y = station.cpu_y.about(args_.tokens * problem.output_rows() * args_.y_stride * sizeof(float));
+  args_.y = station.cpu_y.about(whole.tokens * problem.output_rows() * args_.y_stride * sizeof(float));
   args_.beta = 0;
-  args_.workspace_bytes = kernel.workspace_bytes(args_.tokens);
+  args_.workspace_bytes = kernel.workspace_bytes(whole.tokens);
   args_.workspace = station.cpu_workspace.about(args_.workspace_bytes);
 }
 

@@ -137,6 +137,7 @@ class Matmul::Call {
 
   void multiply(std::span<const int> gpu_experts, std::span<const int> cpu_experts) {
     Timings& timings = station_.timings;
+    const std::size_t reserved = station_.reserved_bytes();
     const auto start = std::chrono::steady_clock::now();
     mark(timings.start);
     std::optional<CpuPart> cpu;
@@ -160,10 +161,11 @@ class Matmul::Call {
     station_.done.record(station_.kernels.get());
     station_.done.hold(stream_);
 
+    if (!balance_ || station_.reserved_bytes() != reserved) return;
     timings.balance = balance_;
     timings.gpu_experts = static_cast<int>(gpu_experts.size());
     timings.merged_rows = cpu ? std::ssize(cpu->results()) : 0;
-    if (const auto count = static_cast<int>(cpu_experts.size()); balance_ && cpu)
+    if (const auto count = static_cast<int>(cpu_experts.size()); cpu)
       balance_->record_cpu(std::chrono::duration<double>(cpu->finish_time() - start).count(), count,
                            census_.slots_of_first(count));
   }

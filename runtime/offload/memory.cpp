@@ -1,7 +1,9 @@
 #include "runtime/offload/memory.hpp"
 
 #include <fmt/format.h>
+#include <sys/mman.h>
 
+#include <cstring>
 #include <new>
 #include <utility>
 
@@ -9,6 +11,19 @@
 #include "runtime/library.hpp"
 
 namespace qj::offload {
+
+namespace {
+
+constexpr std::size_t kHugePageBytes = std::size_t{2} << 20;
+
+/// Touched now, since routing decides which parts a call uses, and page faults would hold up call after call.
+void* allocate_pages(std::size_t bytes) {
+  void* const memory = operator new(bytes, std::align_val_t{kHugePageBytes});
+  madvise(memory, bytes, MADV_HUGEPAGE);
+  return std::memset(memory, 0, bytes);
+}
+
+}  // namespace
 
 using cuda::driver;
 
@@ -22,7 +37,7 @@ Space space_of(const void* address) {
 }
 
 void* allocate(const cuda::Gpu& gpu, Space space, std::size_t bytes) {
-  if (space == Space::pageable) return operator new(bytes);
+  if (space == Space::pageable) return allocate_pages(bytes);
   const cuda::ContextScope scope = gpu.enter();
   const cuda::BesideCapture beside_capture;
   if (space == Space::gpu) {
@@ -42,7 +57,7 @@ void* allocate(const cuda::Gpu& gpu, Space space, std::size_t bytes) {
 void release(const cuda::Gpu& gpu, Space space, void* memory) noexcept try {
   if (memory == nullptr) return;
   if (space == Space::pageable) {
-    operator delete(memory);
+    operator delete(memory, std::align_val_t{kHugePageBytes});
     return;
   }
   const cuda::ContextScope scope = gpu.enter();

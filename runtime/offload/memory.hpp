@@ -28,7 +28,8 @@ class Reserve {
   ~Reserve() { release(gpu_, space_, data_); }
 
   [[nodiscard]] std::byte* at_least(std::size_t bytes);
-  /// For a need that changes with the routing. It grows with room to spare, and so seldom.
+  [[nodiscard]] std::size_t size() const { return size_; }
+  /// For a need that changes with the token count. It grows with room to spare, and so seldom.
   [[nodiscard]] std::byte* about(std::size_t bytes) { return at_least(bytes > size_ ? bytes + bytes / 4 : bytes); }
 
  private:

@@ -52,6 +52,13 @@ void Station::settle() {
   if (shared) balance->record_merge(timings.merged.seconds_since(timings.merging), timings.merged_rows);
 }
 
+std::size_t Station::reserved_bytes() const {
+  std::size_t bytes = 0;
+  for (const Reserve* reserve : {&staging, &ring, &notes, &sent_notes, &batch_ids, &cpu_x, &cpu_y, &cpu_workspace})
+    bytes += reserve->size();
+  return bytes;
+}
+
 void Station::drain() const noexcept {
   const cuda::BesideCapture beside_capture;
   for (CUstream stream : {copies.get(), kernels.get()}) cuda::driver().synchronize_stream.attempt(stream);

@@ -59,6 +59,8 @@ struct Station {
   [[nodiscard]] int batch_experts(const Problem& problem, std::size_t expert_bytes) const;
   /// Waits until the previous call is done with everything here, and reads its timings.
   void settle();
+  /// Changes whenever a call allocates, after which its times say nothing of the next one's.
+  [[nodiscard]] std::size_t reserved_bytes() const;
   /// After a failure, so that nothing uses the caller's memory any longer.
   void drain() const noexcept;
 

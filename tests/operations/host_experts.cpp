@@ -244,10 +244,13 @@ TEST_CASE("Auto measures both sides, and then decides", "[host-experts]") {
   const Layer layer(exact.prepare(down()));
   const HostExpertsKernel kernel = HostExperts(exact.opened, {.cpu_share = QJ_SHARE_AUTO}).prepare(down());
   HostTrial host(layer, {.tokens = 12, .biases = 1, .accumulate = true, .per_slot = true}, Held::pinned);
-  for (const char* reason : {"the copies", "the copies", "the CPU", "the CPU", "auto finds", "auto finds"}) {
-    host.expect_right(kernel);
-    CHECK_THAT(exact.watcher.messages.back(), says(std::string(*reason == 't' ? "measuring " : "") + reason));
-  }
+  // The first call of each kind allocates, and is not counted.
+  for (const auto& [reason, calls] :
+       {std::pair{"measuring the copies", 3}, {"measuring the CPU", 3}, {"auto finds", 2}})
+    for (int call = 0; call < calls; ++call) {
+      host.expect_right(kernel);
+      CHECK_THAT(exact.watcher.messages.back(), says(reason));
+    }
   CHECK(HostTrial(layer, {.tokens = 3, .routing = Routing::nowhere}, Held::mapped).expect_right(kernel).copied_bytes ==
         0);
 }
