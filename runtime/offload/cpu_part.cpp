@@ -9,7 +9,7 @@ namespace qj::offload {
 namespace {
 
 /// More slices than threads let the others make up for those that feed the GPU first.
-constexpr int kSlicesPerThread = 4;
+constexpr int kSlicesPerThread = 8;
 
 }  // namespace
 

@@ -30,8 +30,8 @@ Station::Station(std::shared_ptr<Library> its_library, std::shared_ptr<Device> i
       cpu(share.is_off() ? nullptr : host::open_device(library)),
       asked_staging_bytes(staging_bytes),
       pool(std::min(library->settings().threads, share.is_off() ? kMostFeeders : INT32_MAX)),
-      copies(new_stream()),
-      kernels(new_stream()) {}
+      kernels(new_stream()),
+      copies{new_stream(), new_stream()} {}
 
 int Station::batch_experts(const Problem& problem, std::size_t expert_bytes) const {
   const std::size_t bytes =
@@ -61,7 +61,8 @@ std::size_t Station::reserved_bytes() const {
 
 void Station::drain() const noexcept {
   const cuda::BesideCapture beside_capture;
-  for (CUstream stream : {copies.get(), kernels.get()}) cuda::driver().synchronize_stream.attempt(stream);
+  for (CUstream stream : {copies[0].get(), copies[1].get(), kernels.get()})
+    cuda::driver().synchronize_stream.attempt(stream);
 }
 
 }  // namespace qj::offload

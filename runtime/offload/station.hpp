@@ -75,7 +75,8 @@ struct Station {
   // It is not the CPU device's pool, which would be lost to the program while the ring is being filled.
   host::ThreadPool pool;
   // The caller's stream is not used for these, since any thread may queue in them.
-  cuda::Owned<CUstream> copies, kernels;
+  cuda::Owned<CUstream> kernels;
+  std::array<cuda::Owned<CUstream>, 2> copies;  // take turns, since a stream leaves the link idle between its copies
 
   Reserve staging{gpu, Space::gpu};  // two batches
   Reserve ring{gpu, Space::pinned};
