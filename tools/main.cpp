@@ -223,6 +223,8 @@ void define_bench(CLI::App& app) {
   for (const char* other : {"model", "--operation", "--per-slot", "--combine", "--candidates", "--families", "--plan",
                             "--layout", "--prewarm", "--block", "--between", "--host-cost"})
     host_experts->excludes(other);
+  command.add_flag("--two-calls", options.two_calls, "Make a call for each of that block's matmuls")
+      ->needs(host_experts);
   command.add_option("--cpu-share", options.cpu_share, "The CPU's fraction of the routed experts (default: auto's)")
       ->check(CLI::Range(0.0, 1.0).description(""))
       ->type_name("FRACTION")

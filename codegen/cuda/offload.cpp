@@ -21,7 +21,7 @@ std::string_view why_not_offloaded(const Problem& problem) {
 Problem batch_problem(const Problem& problem) { return problem.combine ? parts_of(problem).front() : problem; }
 
 std::vector<Program> offload_programs(const Problem& problem) {
-  const auto step = [](std::string name, std::string function, std::string_view arguments, std::string plan = "") {
+  const auto helper = [](std::string name, std::string function, std::string_view arguments, std::string plan = "") {
     return assemble({.name = std::move(name),
                      .header = "offload.cuh",
                      .definitions = "",
@@ -34,9 +34,9 @@ std::vector<Program> offload_programs(const Problem& problem) {
   };
   const FloatType merged = batch_problem(problem).output;
   std::vector<Program> programs{
-      step("select_slots", "select_batch<Plan>", "SelectArguments"),
-      step("blank_slots", "blank<Plan>", "BlankArguments"), step("gather_rows", "gather<Plan>", "GatherArguments"),
-      step(fmt::format("merge_{}", name_of(merged)), "merge<Plan>", "MergeArguments", element_alias("Out", merged))};
+      helper("select_slots", "select_batch<Plan>", "SelectArguments"),
+      helper("blank_slots", "blank<Plan>", "BlankArguments"), helper("gather_rows", "gather<Plan>", "GatherArguments"),
+      helper(fmt::format("merge_{}", name_of(merged)), "merge<Plan>", "MergeArguments", element_alias("Out", merged))};
   if (problem.combine) programs.push_back(elementwise_program(problem));
   return programs;
 }

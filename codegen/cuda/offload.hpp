@@ -16,8 +16,8 @@ std::string_view why_not_offloaded(const Problem& problem);
 /// What the GPU runs on each batch of experts: all but combining.
 Problem batch_problem(const Problem& problem);
 
-enum OffloadStep : std::uint8_t { kSelect, kBlank, kGather, kMerge, kCombine };
-/// One for each step. Only a problem that combines has the last.
+enum OffloadHelper : std::uint8_t { kSelect, kBlank, kGather, kMerge, kCombine };
+/// One for each helper. Only a problem that combines has the last.
 std::vector<Program> offload_programs(const Problem& problem);
 
 }  // namespace qj::cuda

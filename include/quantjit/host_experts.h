@@ -35,7 +35,7 @@ QJ_API qj_status qj_host_experts_create(qj_device* gpu, const qj_host_experts_op
                                         qj_host_experts** experts);
 QJ_API void qj_host_experts_destroy(qj_host_experts* experts);
 
-/* As qj_prepare, for matmuls with unpacked experts and nothing in MXFP8. The kernels are for the call below,
+/* As qj_prepare, for matmuls with unpacked experts and nothing in MXFP8. The kernels are for the calls below,
  * qj_workspace_bytes and qj_kernel_plan. A kernel keeps what `auto` has measured, so let like layers share one. */
 QJ_API qj_status qj_host_experts_prepare(qj_host_experts* experts, const qj_problem* problems, size_t count,
                                          qj_kernel** kernels);
@@ -56,6 +56,12 @@ typedef struct qj_host_experts_report {
  * its work is in the stream, and until that is done the weights must not change. `report` may be NULL. */
 QJ_API qj_status qj_host_experts_matmul(const qj_kernel* kernel, const qj_matmul_args* args, qj_stream stream,
                                         qj_host_experts_report* report);
+
+/* A whole feed-forward block, as those two calls would run it: `down` reads the y of `up` for each slot, under the same
+ * ids. It is faster, since the CPU keeps its experts' values between the two. So that y is left holding anything. */
+QJ_API qj_status qj_host_experts_block(const qj_kernel* up, const qj_matmul_args* up_args, const qj_kernel* down,
+                                       const qj_matmul_args* down_args, qj_stream stream,
+                                       qj_host_experts_report* report);
 
 /* While the mark is set, the library's CPU threads are the program's, and calls give the CPU no share. Every call reads
  * it, and any thread may set it at any time. */

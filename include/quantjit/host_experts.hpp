@@ -28,6 +28,17 @@ class HostExpertsKernel : private Kernel {
     check(qj_host_experts_matmul(get(), &converted, stream, &report));
     return report;
   }
+
+  // NOLINTNEXTLINE(modernize-use-nodiscard): likewise.
+  qj_host_experts_report block(const MatmulArgs& args, const HostExpertsKernel& down, const MatmulArgs& down_args,
+                               qj_stream stream = nullptr) const {
+    const qj_matmul_args first = detail::to_c(args);
+    const qj_matmul_args second = detail::to_c(down_args);
+    qj_host_experts_report report{};
+    report.size = sizeof report;
+    check(qj_host_experts_block(get(), &first, down.get(), &second, stream, &report));
+    return report;
+  }
 };
 
 class HostExperts {

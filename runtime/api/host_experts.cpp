@@ -2,6 +2,7 @@
 #include <quantjit/host_experts.h>
 
 #include <algorithm>
+#include <array>
 
 #include "runtime/api/boundary.hpp"
 #include "runtime/api/handles.hpp"
@@ -35,6 +36,39 @@ CpuShare share_of(const qj_host_experts_options& options, const Settings& settin
           "fraction is set, and cpu_share is not QJ_SHARE_FRACTION");
   if (options.cpu_share == QJ_SHARE_SETTING) return settings.cpu_share;
   return {.automatic = options.cpu_share == QJ_SHARE_AUTO, .fraction = options.fraction};
+}
+
+struct Launch {
+  const qj_kernel& kernel;
+  const offload::Matmul& matmul;
+  qj_matmul_args args;
+
+  [[nodiscard]] offload::Step step() const { return {matmul.code(), args}; }
+};
+
+Launch read_launch(const qj_kernel* kernel, const qj_matmul_args* from) {
+  const auto* const matmul = dynamic_cast<const offload::Matmul*>(given(kernel, "kernel").kernel.get());
+  require(matmul != nullptr, "this call needs a kernel from qj_host_experts_prepare");
+  const qj_matmul_args args = read_matmul_args(*kernel, from);
+  // In parts, each would copy the weights again.
+  const std::size_t needed = args.tokens > 0 ? matmul->workspace_bytes(args.tokens) : 0;
+  require(args.workspace_bytes >= needed, "the workspace has {} bytes, and {} tokens of {} need {}",
+          args.workspace_bytes, args.tokens, kernel->description, needed);
+  return {*kernel, *matmul, args};
+}
+
+void require_block(const Launch& up, const Launch& down) {
+  const Problem& first = up.kernel.problem;
+  const Problem& second = down.kernel.problem;
+  require(&up.matmul.station() == &down.matmul.station(), "a block's kernels must come from one qj_host_experts");
+  require(!first.combine && first.n == second.k && first.output == second.input && first.experts == second.experts &&
+              first.top_k == second.top_k,
+          "{} cannot read each slot's result of {}", down.kernel.description, up.kernel.description);
+  require(up.args.tokens == down.args.tokens && up.args.ids == down.args.ids,
+          "a block's matmuls must have the same tokens and ids");
+  require(up.args.y == down.args.x && up.args.y_stride == down.args.x_stride && up.args.beta == 0 &&
+              (down.args.flags & QJ_INPUT_PER_SLOT) != 0,
+          "a block's second x must be its first y, with the same stride, QJ_INPUT_PER_SLOT, and a first beta of 0");
 }
 
 }  // namespace
@@ -76,15 +110,22 @@ qj_status qj_host_experts_matmul(const qj_kernel* kernel, const qj_matmul_args* 
                                  qj_host_experts_report* report) {
   return guard([&] {
     if (report != nullptr) write_struct(report, {});
-    const auto* const matmul = dynamic_cast<const offload::Matmul*>(given(kernel, "kernel").kernel.get());
-    require(matmul != nullptr, "this call needs a kernel from qj_host_experts_prepare");
-    const qj_matmul_args launch = read_matmul_args(*kernel, args);
-    if (launch.tokens == 0) return;
-    // In parts, each would copy the weights again.
-    const std::size_t needed = matmul->workspace_bytes(launch.tokens);
-    require(launch.workspace_bytes >= needed, "the workspace has {} bytes, and {} tokens of {} need {}",
-            launch.workspace_bytes, launch.tokens, kernel->description, needed);
-    const qj_host_experts_report done = matmul->run(launch, static_cast<CUstream>(stream));
+    const Launch launch = read_launch(kernel, args);
+    if (launch.args.tokens == 0) return;
+    const auto done = launch.matmul.run(std::array{launch.step()}, static_cast<CUstream>(stream));
+    if (report != nullptr) write_struct(report, done);
+  });
+}
+
+qj_status qj_host_experts_block(const qj_kernel* up, const qj_matmul_args* up_args, const qj_kernel* down,
+                                const qj_matmul_args* down_args, qj_stream stream, qj_host_experts_report* report) {
+  return guard([&] {
+    if (report != nullptr) write_struct(report, {});
+    const Launch first = read_launch(up, up_args);
+    const Launch second = read_launch(down, down_args);
+    require_block(first, second);
+    if (first.args.tokens == 0) return;
+    const auto done = second.matmul.run(std::array{first.step(), second.step()}, static_cast<CUstream>(stream));
     if (report != nullptr) write_struct(report, done);
   });
 }

@@ -13,35 +13,52 @@ constexpr int kSlicesPerThread = 8;
 
 }  // namespace
 
-CpuPart::CpuPart(Station& station, const Kernel& kernel, const Problem& problem, const qj_matmul_args& whole,
-                 Routes routes, std::span<const int> experts)
-    : gathered_(station.gathered), kernel_(kernel), slices_(kSlicesPerThread * station.pool.threads()), args_(whole) {
-  take_slots(problem, routes, experts);
-  // There is room for all the caller's tokens, so that a larger share allocates nothing.
-  const std::int64_t input_rows = (whole.flags & QJ_INPUT_PER_SLOT) != 0 ? std::ssize(routes.ids) : whole.tokens;
-  args_.ids = ids_.data();
-  args_.slot_weights = problem.combine ? weights_.data() : nullptr;
-  args_.x_stride = round_up(problem.k, QJ_ALIGNMENT);
-  args_.x = station.cpu_x.about(input_rows * args_.x_stride * bytes_of(problem.input));
-  args_.y_stride = cuda::sum_stride_for(problem.n);
-  args_.y = station.cpu_y.about(whole.tokens * problem.output_rows() * args_.y_stride * sizeof(float));
-  args_.beta = 0;
-  args_.workspace_bytes = kernel.workspace_bytes(whole.tokens);
-  args_.workspace = station.cpu_workspace.about(args_.workspace_bytes);
+// There is room for all the caller's tokens, so that a larger share allocates nothing.
+CpuPart::CpuPart(Station& station, Steps steps, Routes routes, std::span<const int> experts)
+    : gathered_(station.gathered), slices_(kSlicesPerThread * station.pool.threads()) {
+  const int tokens = take_slots(steps, routes, experts);
+  std::size_t workspace_bytes = 0;
+  for (const auto& [code, whole] : steps) {
+    const Problem& problem = code.problem;
+    qj_matmul_args args = whole;
+    args.tokens = tokens;
+    args.ids = ids_.data();
+    args.slot_weights = problem.combine ? weights_.data() : nullptr;
+    args.beta = 0;
+    if (runs_.empty()) {
+      const std::int64_t rows = (whole.flags & QJ_INPUT_PER_SLOT) != 0 ? std::ssize(routes.ids) : whole.tokens;
+      args.x_stride = round_up(problem.k, QJ_ALIGNMENT);
+      args.x = station.cpu_x.about(rows * args.x_stride * bytes_of(problem.input));
+    } else {
+      args.x_stride = last().y_stride;
+      args.x = last().y;
+    }
+    Reserve& y = runs_.size() + 1 < steps.size() ? station.cpu_hidden : station.cpu_y;
+    args.y_stride = cuda::sum_stride_for(problem.n);
+    args.y = y.about(whole.tokens * problem.output_rows() * args.y_stride * sizeof(float));
+    runs_.push_back({runs_.empty() ? code.cpu.get() : code.cpu_second.get(), args});
+    workspace_bytes = std::max(workspace_bytes, runs_.back().kernel->workspace_bytes(whole.tokens));
+  }
+  for (Run& run : runs_) {
+    run.args.workspace = station.cpu_workspace.about(workspace_bytes);
+    run.args.workspace_bytes = workspace_bytes;
+  }
 }
 
 // Which slots are the CPU's is as good as random, so the loop over them has no branch.
-void CpuPart::take_slots(const Problem& problem, Routes routes, std::span<const int> experts) {
+int CpuPart::take_slots(Steps steps, Routes routes, std::span<const int> experts) {
+  const Problem& problem = steps.back().code.problem;
+  const qj_matmul_args& whole = steps.front().args;
   std::vector<std::int32_t> kept(problem.experts + 1, -1);  // the last is for strays
   for (const int expert : experts) kept[expert] = expert;
   const int top_k = problem.top_k;
-  const bool per_slot = (args_.flags & QJ_INPUT_PER_SLOT) != 0;
+  const bool per_slot = (whole.flags & QJ_INPUT_PER_SLOT) != 0;
   ids_.resize(routes.ids.size());
   weights_.resize(routes.weights.size());
   std::vector<gpu::RowMove> slots(routes.ids.size() + 1);  // from the caller's to the CPU's
   std::size_t taken = 0;
   int tokens = 0;
-  for (int token = 0; token < args_.tokens; ++token) {
+  for (int token = 0; token < whole.tokens; ++token) {
     const std::size_t before = taken;
     for (int slot = token * top_k, own = tokens * top_k; slot < (token + 1) * top_k; ++slot, ++own) {
       ids_[own] = kept[std::min<std::uint32_t>(routes.ids[slot], problem.experts)];
@@ -53,8 +70,7 @@ void CpuPart::take_slots(const Problem& problem, Routes routes, std::span<const 
     if (problem.combine) results_.push_back({tokens, slots[before].from});
     ++tokens;
   }
-  args_.tokens = tokens;
-  ids_.resize(args_.tokens * top_k);
+
   slots.resize(taken);
 
   for (const auto& [slot, own] : slots) {
@@ -65,21 +81,23 @@ void CpuPart::take_slots(const Problem& problem, Routes routes, std::span<const 
   }
   for (std::size_t i = 0; problem.combine && i < results_.size(); ++i) routes.weights[results_[i].to] = 1;
   if (per_slot) inputs_ = std::move(slots);
+  return tokens;
 }
 
 void CpuPart::work(const Crew& crew) {
-  const int steps = 1 + QJ_STAGES * slices_;
-  for (int step = claimed_++; step < steps; step = claimed_++) {
-    if (step == 0) {
+  const int jobs = 1 + static_cast<int>(runs_.size()) * QJ_STAGES * slices_;
+  for (int job = claimed_++; job < jobs; job = claimed_++) {
+    if (job == 0) {
       gathered_.await();
     } else {
-      const int stage = (step - 1) / slices_;
-      crew.await([&] { return finished_ > stage * slices_; });
-      qj_matmul_args args = args_;
-      if (stage == 0) args.beta = 1;  // or it clears the strays' rows, which nothing reads
-      kernel_.matmul_slice(args, stage, (step - 1) % slices_, slices_);
+      const int round = (job - 1) / slices_;
+      const int stage = round % QJ_STAGES;
+      auto [kernel, args] = runs_[round / QJ_STAGES];
+      if (stage == 0) args.beta = 1;  // or it clears the strays' rows, which nothing needs
+      crew.await([&] { return finished_ > round * slices_; });
+      kernel->matmul_slice(args, stage, (job - 1) % slices_, slices_);
     }
-    if (++finished_ == steps) finish_time_ = std::chrono::steady_clock::now();
+    if (++finished_ == jobs) finish_time_ = std::chrono::steady_clock::now();
   }
 }
 

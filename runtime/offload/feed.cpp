@@ -1,29 +1,53 @@
 #include "runtime/offload/feed.hpp"
 
+#ifdef __x86_64__
+#include <emmintrin.h>
+#endif
+
 #include <algorithm>
 #include <cstring>
 #include <utility>
 
 namespace qj::offload {
 
-Feed::Feed(Station& station, std::span<const Source> sources, bool pinned, std::span<const int> experts,
-           int batch_experts, std::function<void(const Batch&)> multiply)
+namespace {
+
+/// Past the caches: a GPU reads what a core's cache holds at a third of the speed at which it reads memory.
+void copy_to_ring(std::byte* to, const std::byte* from, std::size_t bytes) {
+  std::size_t done = 0;
+#ifdef __x86_64__
+  for (; done + sizeof(__m128i) <= bytes; done += sizeof(__m128i))
+    _mm_stream_si128(reinterpret_cast<__m128i*>(to + done),
+                     _mm_loadu_si128(reinterpret_cast<const __m128i*>(from + done)));
+  _mm_sfence();
+#endif
+  std::memcpy(to + done, from + done, bytes - done);
+}
+
+}  // namespace
+
+Feed::Feed(Station& station, Steps steps, bool pinned, std::span<const int> experts,
+           std::function<void(const Batch&)> multiply)
     : station_(station), multiply_(std::move(multiply)) {
   if (experts.empty()) return;
   if (!pinned) ring_ = station.ring.at_least(kRingSlotBytes * kSlotsPerFeeder * kMostFeeders);
   std::size_t half_bytes = 0;
-  for (const Source& source : sources) half_bytes += batch_experts * source.expert_bytes;
+  for (const Step& step : steps) half_bytes = std::max(half_bytes, step.code.batch_bytes());
   std::byte* const staging = station.staging.at_least(2 * half_bytes);
 
-  for (int first = 0; first < std::ssize(experts); first += batch_experts) {
-    std::byte* to = staging + batches_.size() % 2 * half_bytes;
-    Batch batch{first, std::min(batch_experts, static_cast<int>(experts.size()) - first), {}};
-    for (std::size_t side = 0; side < sources.size(); ++side) {
-      batch.weights.at(side) = to;
-      add_pieces(sources[side], experts.subspan(first, batch.count), to);
-      to += batch_experts * sources[side].expert_bytes;
+  for (std::size_t step = 0; step < steps.size(); ++step) {
+    const auto& [code, args] = steps[step];
+    const std::vector<Source> sources = sources_of(code.problem, args);
+    for (int first = 0; first < std::ssize(experts); first += code.batch_experts) {
+      std::byte* to = staging + batches_.size() % 2 * half_bytes;
+      Batch batch{step, first, std::min(code.batch_experts, static_cast<int>(experts.size()) - first), {}};
+      for (std::size_t side = 0; side < sources.size(); ++side) {
+        batch.weights.at(side) = to;
+        add_pieces(sources[side], experts.subspan(first, batch.count), to);
+        to += batch.count * sources[side].expert_bytes;
+      }
+      batches_.push_back(batch);
     }
-    batches_.push_back(batch);
   }
 }
 
@@ -67,7 +91,7 @@ void Feed::work(const Crew& crew, int feeder) {
     if (ring_ != nullptr) {
       std::byte* const slot = ring_ + kRingSlotBytes * (round % kSlotsPerFeeder * kMostFeeders + feeder);
       if (round >= kSlotsPerFeeder) slot_sent.await();
-      std::memcpy(slot, from, pieces_[index].bytes);
+      copy_to_ring(slot, from, pieces_[index].bytes);
       from = slot;
     }
     crew.await([&] { return sent_ == index; });

@@ -10,16 +10,12 @@
 
 #include "runtime/offload/crew.hpp"
 #include "runtime/offload/station.hpp"
+#include "runtime/offload/step.hpp"
 
 namespace qj::offload {
 
-/// A weight in host memory: the only one, or gate's or up's.
-struct Source {
-  const std::byte* first;
-  std::size_t expert_bytes;
-};
-
 struct Batch {
+  std::size_t step;
   int first;  // among the experts that are fed
   int count;
   std::array<std::byte*, 2> weights;  // of each source
@@ -30,7 +26,7 @@ struct Batch {
 class Feed {
  public:
   /// `experts` are in rising order. `multiply` queues a batch's kernels, and is called for one batch at a time.
-  Feed(Station& station, std::span<const Source> sources, bool pinned, std::span<const int> experts, int batch_experts,
+  Feed(Station& station, Steps steps, bool pinned, std::span<const int> experts,
        std::function<void(const Batch&)> multiply);
 
   /// Queues the first few copies, if that takes no time, so that the link works while threads wake.

@@ -2,7 +2,6 @@
 
 #include <cstring>
 
-#include "codegen/cuda/offload.hpp"
 #include "runtime/cuda/elementwise.hpp"
 
 namespace qj::offload {
@@ -35,7 +34,7 @@ class Notes {
   void send(CUstream stream) const { queue_copy(sent_, written_, size_, stream); }
 
  private:
-  static constexpr std::size_t kMostArrays = 8;
+  static constexpr std::size_t kMostArrays = 12;
 
   template <class T>
   const T* begin() {
@@ -60,106 +59,119 @@ std::size_t sum_bytes(const Problem& problem, std::int64_t tokens) {
   return problem.combine ? tokens * problem.top_k * cuda::sum_stride_for(problem.n) * sizeof(float) : 0;
 }
 
-GpuPart::GpuPart(Station& station, const GpuCode& code, const Problem& problem, const qj_matmul_args& whole,
-                 Routes routes, std::span<const int> experts, const CpuPart* cpu)
+GpuPart::GpuPart(Station& station, Steps steps, Routes routes, std::span<const int> experts, const CpuPart* cpu)
     : station_(station),
-      code_(code),
-      problem_(problem),
-      whole_(whole),
+      steps_(steps),
       cpu_(cpu),
       slots_(static_cast<int>(routes.ids.size())),
-      args_(whole),
+      experts_(static_cast<int>(experts.size())),
       batch_ids_(reinterpret_cast<int*>(station.batch_ids.about(routes.ids.size_bytes()))) {
-  args_.flags &= QJ_INPUT_PER_SLOT;  // the staged weights are not constant
-  args_.ids = batch_ids_;
-  if (problem.combine) {
-    args_.y = whole.workspace;
-    args_.y_stride = cuda::sum_stride_for(problem.n);
-    args_.beta = 0;
-    args_.workspace = static_cast<std::byte*>(whole.workspace) + sum_bytes(problem, whole.tokens);
-    args_.workspace_bytes -= sum_bytes(problem, whole.tokens);
+  for (const auto& [code, whole] : steps) {
+    qj_matmul_args& args = args_.emplace_back(whole);
+    args.flags &= QJ_INPUT_PER_SLOT;  // the staged weights are not constant
+    args.ids = batch_ids_;
+    if (!code.problem.combine) continue;
+    args.y = whole.workspace;
+    args.y_stride = cuda::sum_stride_for(code.problem.n);
+    args.beta = 0;
+    args.workspace = static_cast<std::byte*>(whole.workspace) + sum_bytes(code.problem, whole.tokens);
+    args.workspace_bytes -= sum_bytes(code.problem, whole.tokens);
   }
   send_notes(routes, experts);
 }
 
 void GpuPart::send_notes(Routes routes, std::span<const int> experts) {
-  std::vector<int> places(problem_.experts, -1);
+  const int all = steps_.front().code.problem.experts;
+  std::vector<int> places(all, -1);
   for (int place = 0; const int expert : experts) places[expert] = place++;
-  const std::size_t rows = problem_.matrix_rows();
-  const std::size_t floats = 2 + (whole_.bias != nullptr ? rows : 0) + (whole_.up_bias != nullptr ? rows : 0);
-  Notes notes(station_, places.size() * (sizeof(int) + floats * sizeof(float)) +
+  std::size_t floats = 0;  // of an expert
+  for (const auto& [code, args] : steps_)
+    for (const float* bias : {args.bias, args.up_bias})
+      floats += 1 + (bias != nullptr ? code.problem.matrix_rows() : 0);
+  Notes notes(station_, all * (sizeof(int) + floats * sizeof(float)) +
                             (cpu_ != nullptr ? slots_ * (2 * sizeof(gpu::RowMove) + sizeof(float)) : 0));
-  placement_ = {whole_.ids, notes.add<int>(places), problem_.experts};
-  args_.bias = notes.add(whole_.bias, rows, experts);
-  args_.up_bias = notes.add(whole_.up_bias, rows, experts);
-  args_.multiplier = notes.add(whole_.multiplier, 1, experts);
-  args_.up_multiplier = notes.add(whole_.up_multiplier, 1, experts);
+
+  placement_ = {steps_.front().args.ids, notes.add<int>(places), all};
+  for (std::size_t step = 0; step < steps_.size(); ++step) {
+    qj_matmul_args& args = args_[step];
+    for (const float** bias : {&args.bias, &args.up_bias})
+      *bias = notes.add(*bias, steps_[step].code.problem.matrix_rows(), experts);
+    for (const float** multiplier : {&args.multiplier, &args.up_multiplier})
+      *multiplier = notes.add(*multiplier, 1, experts);
+  }
   if (cpu_ != nullptr) {
     inputs_ = notes.add(cpu_->inputs());
     results_ = notes.add(cpu_->results());
-    if (problem_.combine) args_.slot_weights = notes.add<float>(routes.weights);
+    if (!routes.weights.empty()) args_.back().slot_weights = notes.add<float>(routes.weights);
   }
   notes.send(station_.kernels.get());
 }
 
-void GpuPart::launch(int step, std::int64_t jobs, const void* arguments) const {
-  cuda::launch(code_.steps[step], cuda::blocks_for(station_.gpu, jobs, whole_), arguments, station_.kernels.get(),
-               false);
+void GpuPart::launch(const Step& step, cuda::OffloadHelper helper, std::int64_t jobs, const void* arguments) const {
+  cuda::launch(step.code.helpers[helper], cuda::blocks_for(station_.gpu, jobs, step.args), arguments,
+               station_.kernels.get(), false);
 }
 
 void GpuPart::gather() const {
-  const int element_bytes = bytes_of(problem_.input);
+  const auto& [code, args] = steps_.front();
+  const int element_bytes = bytes_of(code.problem.input);
   const gpu::GatherArguments arguments{.moves = inputs_,
                                        .count = static_cast<int>(cpu_->inputs().size()),
-                                       .row_bytes = static_cast<int>(problem_.k) * element_bytes,
-                                       .from = static_cast<const gpu::u8*>(whole_.x),
-                                       .to = static_cast<gpu::u8*>(const_cast<void*>(cpu_->args().x)),
-                                       .from_pitch = whole_.x_stride * element_bytes,
-                                       .to_pitch = cpu_->args().x_stride * element_bytes};
-  launch(cuda::kGather, arguments.count, &arguments);
+                                       .row_bytes = static_cast<int>(code.problem.k) * element_bytes,
+                                       .from = static_cast<const gpu::u8*>(args.x),
+                                       .to = static_cast<gpu::u8*>(const_cast<void*>(cpu_->first().x)),
+                                       .from_pitch = args.x_stride * element_bytes,
+                                       .to_pitch = cpu_->first().x_stride * element_bytes};
+  launch(steps_.front(), cuda::kGather, arguments.count, &arguments);
   station_.gathered.record(station_.kernels.get());
 }
 
-void GpuPart::blank() {
-  if (args_.beta != 0) return;
-  const int element_bytes = bytes_of(problem_.combine ? FloatType::f32 : problem_.output);
+void GpuPart::blank(std::size_t step) const {
+  const Problem& problem = steps_[step].code.problem;
+  if (args_[step].beta != 0) return;
+  const int element_bytes = bytes_of(problem.combine ? FloatType::f32 : problem.output);
   const gpu::BlankArguments arguments{.placement = placement_,
                                       .slots = slots_,
-                                      .y = static_cast<gpu::u8*>(args_.y),
-                                      .pitch = args_.y_stride * element_bytes,
-                                      .columns = static_cast<int>(problem_.n),
+                                      .y = static_cast<gpu::u8*>(args_[step].y),
+                                      .pitch = args_[step].y_stride * element_bytes,
+                                      .columns = static_cast<int>(problem.n),
                                       .element_bytes = element_bytes};
-  launch(cuda::kBlank, slots_, &arguments);
-  args_.beta = 1;
+  launch(steps_[step], cuda::kBlank, slots_, &arguments);
 }
 
 void GpuPart::multiply(const Batch& batch) const {
+  const Step& step = steps_[batch.step];
+  qj_matmul_args args = args_[batch.step];
+  if (batch.count < experts_) {
+    if (batch.first == 0) blank(batch.step);
+    args.beta = 1;
+  }
   const gpu::SelectArguments selection{placement_, slots_, batch.first, batch.count, batch_ids_};
-  launch(cuda::kSelect, ceil_div(slots_, code_.steps[cuda::kSelect].threads), &selection);
-  qj_matmul_args args = args_;
+  launch(step, cuda::kSelect, ceil_div(slots_, step.code.helpers[cuda::kSelect].threads), &selection);
   args.weights = batch.weights[0];
   args.up_weights = batch.weights[1];
   for (const float** bias : {&args.bias, &args.up_bias})
-    if (*bias != nullptr) *bias += batch.first * problem_.matrix_rows();
+    if (*bias != nullptr) *bias += batch.first * step.code.problem.matrix_rows();
   for (const float** multiplier : {&args.multiplier, &args.up_multiplier})
     if (*multiplier != nullptr) *multiplier += batch.first;
-  code_.batch->matmul(args, station_.kernels.get());
+  step.code.batch->matmul(args, station_.kernels.get());
 }
 
 void GpuPart::merge() const {
-  qj_matmul_args into = args_;
-  into.beta = whole_.beta != 0 && !problem_.combine ? 1 : 0;
-  const gpu::MergeArguments arguments{cuda::lines_of(problem_, code_.steps[cuda::kMerge], cpu_->args().y,
-                                                     cpu_->args().y_stride, into, std::ssize(cpu_->results())),
+  const Code& code = steps_.back().code;
+  const gpu::MergeArguments arguments{cuda::lines_of(code.problem, code.helpers[cuda::kMerge], cpu_->last().y,
+                                                     cpu_->last().y_stride, args_.back(), std::ssize(cpu_->results())),
                                       results_};
-  launch(cuda::kMerge, arguments.lines.jobs, &arguments);
+  launch(steps_.back(), cuda::kMerge, arguments.lines.jobs, &arguments);
 }
 
 void GpuPart::combine() const {
+  const auto& [code, whole] = steps_.back();
+  const qj_matmul_args& slots = args_.back();
   const gpu::CombineArguments arguments{
-      cuda::lines_of(problem_, code_.steps[cuda::kCombine], args_.y, args_.y_stride, whole_, whole_.tokens), whole_.ids,
-      args_.slot_weights, problem_.experts};
-  launch(cuda::kCombine, arguments.lines.jobs, &arguments);
+      cuda::lines_of(code.problem, code.helpers[cuda::kCombine], slots.y, slots.y_stride, whole, whole.tokens),
+      whole.ids, slots.slot_weights, code.problem.experts};
+  launch(steps_.back(), cuda::kCombine, arguments.lines.jobs, &arguments);
 }
 
 }  // namespace qj::offload

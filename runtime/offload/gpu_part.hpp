@@ -6,16 +6,11 @@
 #include <span>
 #include <vector>
 
+#include "codegen/cuda/offload.hpp"
 #include "runtime/offload/cpu_part.hpp"
 #include "runtime/offload/feed.hpp"
 
 namespace qj::offload {
-
-/// What is prepared on the GPU for a problem.
-struct GpuCode {
-  std::unique_ptr<const Kernel> batch;
-  std::vector<cuda::Function> steps;  // for each cuda::OffloadStep
-};
 
 /// To combine, the workspace begins with a line of sums for each slot.
 std::size_t sum_bytes(const Problem& problem, std::int64_t tokens);
@@ -24,30 +19,28 @@ std::size_t sum_bytes(const Problem& problem, std::int64_t tokens);
 class GpuPart {
  public:
   /// `experts` are the GPU's, in rising order. `cpu` is null if they are all.
-  GpuPart(Station& station, const GpuCode& code, const Problem& problem, const qj_matmul_args& whole, Routes routes,
-          std::span<const int> experts, const CpuPart* cpu);
+  GpuPart(Station& station, Steps steps, Routes routes, std::span<const int> experts, const CpuPart* cpu);
 
   /// Sends the CPU its inputs.
   void gather() const;
-  /// Makes the slots' results ready to be added to, as they must be unless one batch writes them all.
-  void blank();
   void multiply(const Batch& batch) const;
+  /// Makes a step's results ready to be added to, as they must be unless one batch writes them all.
+  void blank(std::size_t step) const;
   /// Takes in the CPU's results.
   void merge() const;
   void combine() const;
 
  private:
   void send_notes(Routes routes, std::span<const int> experts);
-  void launch(int step, std::int64_t jobs, const void* arguments) const;
+  void launch(const Step& step, cuda::OffloadHelper helper, std::int64_t jobs, const void* arguments) const;
 
   Station& station_;
-  const GpuCode& code_;
-  const Problem& problem_;
-  const qj_matmul_args& whole_;
+  Steps steps_;
   const CpuPart* cpu_;
   int slots_;
-  /// Its y has a row for each slot, and its biases and multipliers are those of the GPU's experts alone.
-  qj_matmul_args args_;
+  int experts_;
+  /// Of each step. Their y has a row for each slot, and their biases and multipliers are of the GPU's experts alone.
+  std::vector<qj_matmul_args> args_;
   // These are on the GPU.
   gpu::Placement placement_{};
   int* batch_ids_;

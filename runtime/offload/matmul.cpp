@@ -1,6 +1,7 @@
 #include "runtime/offload/matmul.hpp"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <bit>
@@ -16,22 +17,6 @@
 
 namespace qj::offload {
 namespace {
-
-std::vector<Source> sources_of(const Problem& problem, const qj_matmul_args& args) {
-  const auto source = [&](const void* weights, const Format& format) {
-    return Source{static_cast<const std::byte*>(weights),
-                  static_cast<std::size_t>(problem.matrix_rows() * format.bytes_in_line(problem.k))};
-  };
-  std::vector<Source> sources{source(args.weights, *problem.format)};
-  if (problem.gated() && !problem.fused_weight) sources.push_back(source(args.up_weights, *problem.up_format));
-  return sources;
-}
-
-std::size_t expert_bytes(const Problem& problem) {
-  std::size_t bytes = 0;
-  for (const Source& source : sources_of(problem, {})) bytes += source.expert_bytes;
-  return bytes;
-}
 
 void require_not_capturing(CUstream stream) {
   CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
@@ -60,8 +45,7 @@ void require_right_spaces(const qj_matmul_args& args) {
 class Matmul::Call {
  public:
   /// Waits for the stream.
-  Call(const Matmul& matmul, const qj_matmul_args& args, CUstream stream)
-      : matmul_(matmul), args_(args), stream_(stream) {}
+  Call(const Matmul& matmul, Steps steps, CUstream stream) : matmul_(matmul), steps_(steps), stream_(stream) {}
 
   qj_host_experts_report run() {
     const Decision decision = decide();
@@ -72,7 +56,7 @@ class Matmul::Call {
                                         .routed_experts = census_.routed(),
                                         .cpu_experts = decision.cpu_experts,
                                         .cpu_slots = census_.slots_of_first(decision.cpu_experts),
-                                        .copied_bytes = gpu_experts.size() * expert_bytes(problem_),
+                                        .copied_bytes = gpu_experts.size() * bytes_of_expert(),
                                         .pinned = pinned_ ? 1 : 0};
     if (station_.library->settings().trace) trace(decision, report);
     try {
@@ -85,18 +69,25 @@ class Matmul::Call {
   }
 
  private:
+  [[nodiscard]] std::size_t bytes_of_expert() const {
+    std::size_t bytes = 0;
+    for (const Step& step : steps_) bytes += expert_bytes(step.code.problem);
+    return bytes;
+  }
+
   [[nodiscard]] bool are_weights_pinned() const {
-    return std::ranges::all_of(sources_, [&](const Source& source) {
-      return space_of(source.first) == Space::pinned &&
-             space_of(source.first + problem_.experts * source.expert_bytes - 1) == Space::pinned;
-    });
+    for (const auto& [code, args] : steps_)
+      for (const auto& [first, bytes] : sources_of(code.problem, args))
+        if (space_of(first) != Space::pinned || space_of(first + problem_.experts * bytes - 1) != Space::pinned)
+          return false;
+    return true;
   }
 
   [[nodiscard]] Routes read_routes() const {
     station_.settle();
     const std::size_t slots = args_.tokens * problem_.top_k;
     auto* const ids = reinterpret_cast<std::int32_t*>(station_.routes.about(slots * (sizeof(int) + sizeof(float))));
-    const std::span weights(reinterpret_cast<float*>(ids + slots), problem_.combine && matmul_.cpu_ ? slots : 0);
+    const std::span weights(reinterpret_cast<float*>(ids + slots), problem_.combine && station_.cpu ? slots : 0);
     queue_copy(ids, args_.ids, slots * sizeof(int), stream_);
     if (!weights.empty()) queue_copy(weights.data(), args_.slot_weights, weights.size_bytes(), stream_);
     cuda::driver().synchronize_stream(stream_);
@@ -111,7 +102,8 @@ class Matmul::Call {
       return {static_cast<int>(std::lround(share.fraction * census_.routed())), "the share is fixed"};
     if (census_.routed() == 0) return {0, "there are none"};
     const auto octave = static_cast<int>(std::bit_width<std::uint64_t>(args_.tokens));
-    std::shared_ptr<Balance>& kept = matmul_.balances_[{pinned_, (args_.flags & QJ_INPUT_PER_SLOT) != 0, octave}];
+    const bool per_slot = (steps_.front().args.flags & QJ_INPUT_PER_SLOT) != 0;
+    std::shared_ptr<Balance>& kept = matmul_.balances_[{pinned_, per_slot, bytes_of_expert(), octave}];
     if (!kept) kept = std::make_shared<Balance>();
     balance_ = kept;
     return balance_->decide(census_, problem_.combine ? problem_.top_k : 1);
@@ -122,12 +114,18 @@ class Matmul::Call {
                                      ? fmt::format(" (expecting {:.0f} us, or {:.0f} with none)",
                                                    decision.seconds * 1e6, decision.seconds_alone * 1e6)
                                      : "";
+    std::vector<std::string> problems;
+    std::vector<std::string> plans;
+    for (const Step& step : steps_) {
+      problems.push_back(describe(step.code.problem));
+      plans.push_back(fmt::format("{} at a time: {}", step.code.batch_experts, step.code.batch->plan(args_.tokens)));
+    }
     station_.library->log().trace(fmt::format(
-        "{}: {} tokens={}, the CPU takes {} of {} experts and {} of {} slots, since {}{}; {} bytes of {} memory are "
-        "copied, {} experts at a time: {}",
-        station_.gpu.info().name, describe(problem_), args_.tokens, report.cpu_experts, report.routed_experts,
-        report.cpu_slots, census_.slots_of_first(census_.routed()), decision.reason, expected, report.copied_bytes,
-        pinned_ ? "pinned" : "pageable", matmul_.batch_experts_, matmul_.plan(args_.tokens)));
+        "{}: {} tokens={}, the CPU takes {} of {} experts and {} of {} slots, since {}{}; the rest are {} bytes of {} "
+        "memory, copied {}",
+        station_.gpu.info().name, fmt::join(problems, ", then "), args_.tokens, report.cpu_experts,
+        report.routed_experts, report.cpu_slots, census_.slots_of_first(census_.routed()), decision.reason, expected,
+        report.copied_bytes, pinned_ ? "pinned" : "pageable", fmt::join(plans, "; then ")));
   }
 
   /// When auto is to learn from the call.
@@ -141,14 +139,15 @@ class Matmul::Call {
     const auto start = std::chrono::steady_clock::now();
     mark(timings.start);
     std::optional<CpuPart> cpu;
-    if (!cpu_experts.empty()) cpu.emplace(station_, *matmul_.cpu_, problem_, args_, routes_, cpu_experts);
-    GpuPart gpu(station_, matmul_.gpu_, problem_, args_, routes_, gpu_experts, cpu ? &*cpu : nullptr);
-    Feed feed(station_, sources_, pinned_, gpu_experts, matmul_.batch_experts_, [&](const Batch& batch) {
+    if (!cpu_experts.empty()) cpu.emplace(station_, steps_, routes_, cpu_experts);
+    const GpuPart gpu(station_, steps_, routes_, gpu_experts, cpu ? &*cpu : nullptr);
+    Feed feed(station_, steps_, pinned_, gpu_experts, [&](const Batch& batch) {
       gpu.multiply(batch);
-      if (batch.first + batch.count == std::ssize(gpu_experts)) mark(timings.multiplied);
+      if (batch.step + 1 == steps_.size() && batch.first + batch.count == std::ssize(gpu_experts))
+        mark(timings.multiplied);
     });
     if (cpu) gpu.gather();
-    if (gpu_experts.empty() || std::ssize(gpu_experts) > matmul_.batch_experts_) gpu.blank();
+    if (gpu_experts.empty()) gpu.blank(steps_.size() - 1);
     feed.prime();
     work(feed, cpu ? &*cpu : nullptr);
 
@@ -184,11 +183,12 @@ class Matmul::Call {
   }
 
   const Matmul& matmul_;
-  const qj_matmul_args& args_;
+  Steps steps_;
   CUstream stream_;
   Station& station_ = *matmul_.station_;
-  const Problem& problem_ = matmul_.problem_;
-  std::vector<Source> sources_ = sources_of(problem_, args_);
+  // Of the last step. All have the same experts, tokens and ids.
+  const Problem& problem_ = steps_.back().code.problem;
+  const qj_matmul_args& args_ = steps_.back().args;
   bool pinned_ = are_weights_pinned();
   Routes routes_ = read_routes();
   Census census_{routes_.ids, problem_.experts};
@@ -197,55 +197,55 @@ class Matmul::Call {
 
 std::vector<std::unique_ptr<Kernel>> Matmul::prepare(const std::shared_ptr<Station>& station,
                                                      std::span<const Request> requests) {
-  std::vector<Request> for_gpu(requests.begin(), requests.end());
-  std::vector<Request> for_cpu = for_gpu;
-  std::vector<cuda::Program> programs;
-  std::vector<std::size_t> ends{0};  // of each request's
-  std::size_t staging_bytes = 0;
-  for (std::size_t i = 0; i < requests.size(); ++i) {
-    const Problem& problem = requests[i].problem;
+  std::vector<Code> codes;
+  std::vector<Request> for_gpu;
+  std::vector<Request> for_cpu;
+  std::vector<cuda::Program> helpers;
+  for (Request request : requests) {
+    const Problem problem = request.problem;
     if (const std::string_view reason = cuda::why_not_offloaded(problem); !reason.empty())
       throw Error(QJ_UNSUPPORTED,
                   fmt::format("{} cannot have its experts in host memory: {}", describe(problem), reason));
-    const std::size_t bytes = expert_bytes(problem);
-    staging_bytes = std::max(staging_bytes, 2 * bytes * station->batch_experts(problem, bytes));
-    for_gpu[i].problem = cuda::batch_problem(problem);
-    for_cpu[i].problem.output = FloatType::f32;
-    for_cpu[i].plan.clear();
-    std::ranges::move(cuda::offload_programs(problem), std::back_inserter(programs));
-    ends.push_back(programs.size());
+    const std::vector<cuda::Program> own = cuda::offload_programs(problem);
+    helpers.insert(helpers.end(), own.begin(), own.end());
+    codes.push_back({problem, station->batch_experts(problem), {}, std::vector<cuda::Function>(own.size()), {}, {}});
+    for_gpu.emplace_back(request).problem = cuda::batch_problem(problem);
+    request.plan.clear();
+    request.problem.output = FloatType::f32;
+    for_cpu.push_back(request);
+    for_cpu.emplace_back(request).problem.input = FloatType::f32;
   }
   std::vector<std::unique_ptr<Kernel>> on_gpu = station->device->prepare(for_gpu);
-  const std::vector<cuda::Function> steps = station->gpu.load(programs);
-  std::vector<std::unique_ptr<Kernel>> on_cpu(requests.size());
+  const std::vector<cuda::Function> loaded = station->gpu.load(helpers);
+  std::vector<std::unique_ptr<Kernel>> on_cpu(for_cpu.size());
   if (station->cpu) on_cpu = station->cpu->prepare(for_cpu);
 
+  std::vector<std::unique_ptr<Kernel>> kernels;
+  std::size_t staging_bytes = 0;
+  auto next = loaded.begin();
+  for (std::size_t i = 0; i < codes.size(); ++i) {
+    Code& code = codes[i];
+    code.batch = std::move(on_gpu[i]);
+    code.cpu = std::move(on_cpu[2 * i]);
+    code.cpu_second = std::move(on_cpu[2 * i + 1]);
+    for (cuda::Function& helper : code.helpers) helper = *next++;
+    staging_bytes = std::max(staging_bytes, 2 * code.batch_bytes());
+    kernels.push_back(std::make_unique<Matmul>(station, std::move(code)));
+  }
   // Now, so that a card which lacks the room says so before a prompt comes.
   const std::scoped_lock lock(station->turn);
   station->drain();
   static_cast<void>(station->staging.at_least(staging_bytes));
-  std::vector<std::unique_ptr<Kernel>> kernels;
-  for (std::size_t i = 0; i < requests.size(); ++i) {
-    GpuCode code{std::move(on_gpu[i]), {steps.begin() + ends[i], steps.begin() + ends[i + 1]}};
-    kernels.push_back(std::make_unique<Matmul>(station, requests[i].problem, std::move(code), std::move(on_cpu[i])));
-  }
   return kernels;
 }
 
-Matmul::Matmul(std::shared_ptr<Station> station, const Problem& problem, GpuCode gpu, std::unique_ptr<const Kernel> cpu)
-    : station_(std::move(station)),
-      problem_(problem),
-      gpu_(std::move(gpu)),
-      cpu_(std::move(cpu)),
-      batch_experts_(station_->batch_experts(problem, expert_bytes(problem))) {}
-
-qj_host_experts_report Matmul::run(const qj_matmul_args& args, CUstream stream) const {
+qj_host_experts_report Matmul::run(Steps steps, CUstream stream) const {
   const cuda::ContextScope scope = station_->gpu.enter();
   const cuda::BesideCapture beside_capture;
   require_not_capturing(stream);
-  require_right_spaces(args);
+  for (const Step& step : steps) require_right_spaces(step.args);
   const std::scoped_lock lock(station_->turn);
-  return Call(*this, args, stream).run();
+  return Call(*this, steps, stream).run();
 }
 
 void Matmul::refuse() {

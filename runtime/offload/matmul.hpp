@@ -20,16 +20,18 @@ class Matmul final : public Kernel {
   static std::vector<std::unique_ptr<Kernel>> prepare(const std::shared_ptr<Station>& station,
                                                       std::span<const Request> requests);
 
-  /// `cpu` is null if the share is off.
-  Matmul(std::shared_ptr<Station> station, const Problem& problem, GpuCode gpu, std::unique_ptr<const Kernel> cpu);
+  Matmul(std::shared_ptr<Station> station, Code code) : station_(std::move(station)), code_(std::move(code)) {}
 
-  qj_host_experts_report run(const qj_matmul_args& args, CUstream stream) const;
+  [[nodiscard]] const Code& code() const { return code_; }
+  [[nodiscard]] const Station& station() const { return *station_; }
+  /// The last of the steps is this matmul's.
+  qj_host_experts_report run(Steps steps, CUstream stream) const;
 
-  [[nodiscard]] std::size_t packed_bytes() const override { return problem_.weight_bytes(); }
+  [[nodiscard]] std::size_t packed_bytes() const override { return code_.problem.weight_bytes(); }
   [[nodiscard]] std::size_t workspace_bytes(std::int64_t max_tokens) const override {
-    return sum_bytes(problem_, max_tokens) + gpu_.batch->workspace_bytes(max_tokens);
+    return sum_bytes(code_.problem, max_tokens) + code_.batch->workspace_bytes(max_tokens);
   }
-  [[nodiscard]] const std::string& plan(std::int64_t tokens) const override { return gpu_.batch->plan(tokens); }
+  [[nodiscard]] const std::string& plan(std::int64_t tokens) const override { return code_.batch->plan(tokens); }
 
   // The ordinary launches promise not to synchronize.
   [[nodiscard]] bool fits(const qj_matmul_args& /*args*/) const override { refuse(); }
@@ -47,13 +49,10 @@ class Matmul final : public Kernel {
   [[noreturn]] static void refuse();
 
   std::shared_ptr<Station> station_;
-  Problem problem_;
-  GpuCode gpu_;
-  std::unique_ptr<const Kernel> cpu_;
-  int batch_experts_;
-  /// By whether the weights are pinned, whether x has a row for each slot, and the bits in the token count. The
-  /// station's turn guards them.
-  mutable std::map<std::tuple<bool, bool, int>, std::shared_ptr<Balance>> balances_;
+  Code code_;
+  /// For like calls: by whether the weights are pinned, whether x has a row for each slot, an expert's bytes in all
+  /// steps, and the bits in the token count. The station's turn guards them.
+  mutable std::map<std::tuple<bool, bool, std::size_t, int>, std::shared_ptr<Balance>> balances_;
 };
 
 }  // namespace qj::offload

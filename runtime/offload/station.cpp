@@ -8,6 +8,7 @@
 
 #include "runtime/host/backend.hpp"
 #include "runtime/library.hpp"
+#include "runtime/offload/step.hpp"
 
 namespace qj::offload {
 namespace {
@@ -33,13 +34,13 @@ Station::Station(std::shared_ptr<Library> its_library, std::shared_ptr<Device> i
       kernels(new_stream()),
       copies{new_stream(), new_stream()} {}
 
-int Station::batch_experts(const Problem& problem, std::size_t expert_bytes) const {
-  const std::size_t bytes =
-      asked_staging_bytes > 0 ? asked_staging_bytes : std::max(kDefaultStagingBytes, 2 * expert_bytes);
-  if (bytes < 2 * expert_bytes)
+int Station::batch_experts(const Problem& problem) const {
+  const std::size_t two = 2 * expert_bytes(problem);
+  const std::size_t bytes = asked_staging_bytes > 0 ? asked_staging_bytes : std::max(kDefaultStagingBytes, two);
+  if (bytes < two)
     throw std::invalid_argument(
-        fmt::format("staging_bytes is {}, and two experts of {} need {}", bytes, describe(problem), 2 * expert_bytes));
-  return static_cast<int>(std::min<std::size_t>(bytes / 2 / expert_bytes, problem.experts));
+        fmt::format("staging_bytes is {}, and two experts of {} need {}", bytes, describe(problem), two));
+  return static_cast<int>(std::min<std::size_t>(bytes / two, problem.experts));
 }
 
 void Station::settle() {
@@ -54,7 +55,8 @@ void Station::settle() {
 
 std::size_t Station::reserved_bytes() const {
   std::size_t bytes = 0;
-  for (const Reserve* reserve : {&staging, &ring, &notes, &sent_notes, &batch_ids, &cpu_x, &cpu_y, &cpu_workspace})
+  for (const Reserve* reserve :
+       {&staging, &ring, &notes, &sent_notes, &batch_ids, &cpu_x, &cpu_hidden, &cpu_y, &cpu_workspace})
     bytes += reserve->size();
   return bytes;
 }

@@ -18,7 +18,7 @@ namespace qj::offload {
 inline constexpr int kMostFeeders = 8;
 /// Each fills one slot of the ring while its other one is being sent.
 inline constexpr int kSlotsPerFeeder = 2;
-/// Long enough for a copy to run near the link's speed, and short enough to stay in a core's cache.
+/// Long enough for a copy to run near the link's speed, and short enough for the first to start soon.
 inline constexpr std::size_t kRingSlotBytes = std::size_t{1} << 20;
 
 class Event {
@@ -55,8 +55,8 @@ struct Station {
   Station& operator=(const Station&) = delete;
   ~Station() { drain(); }
 
-  /// How many experts of this size a batch holds. Throws if the staging buffer is too small.
-  [[nodiscard]] int batch_experts(const Problem& problem, std::size_t expert_bytes) const;
+  /// How many experts a batch holds. Throws if the staging buffer is too small.
+  [[nodiscard]] int batch_experts(const Problem& problem) const;
   /// Waits until the previous call is done with everything here, and reads its timings.
   void settle();
   /// Changes whenever a call allocates, after which its times say nothing of the next one's.
@@ -85,6 +85,7 @@ struct Station {
   Reserve sent_notes{gpu, Space::gpu};  // and where they read them
   Reserve batch_ids{gpu, Space::gpu};
   Reserve cpu_x{gpu, Space::pinned};
+  Reserve cpu_hidden{gpu, Space::pageable};  // between a block's matmuls
   Reserve cpu_y{gpu, Space::pinned};
   Reserve cpu_workspace{gpu, Space::pageable};
 

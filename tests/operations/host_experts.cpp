@@ -189,6 +189,57 @@ TEST_CASE("Host-resident experts are right at any share, and with none have resi
   }
 }
 
+TEST_CASE("A block in one call is its two matmuls", "[host-experts][block]") {
+  if (!is_mine()) return;
+  const qj_type hidden = GENERATE(QJ_F32, QJ_F16);
+  Problem first = gated(routed(packed("Q4_K", 256, 64), 11, 3));
+  Problem second = routed(packed("Q8_0", 64, 37), 11, 3, hidden == QJ_F32);
+  first.output = second.input = hidden;
+  const std::array problems{unpacked(first, 64), unpacked(second, 64)};
+  const Exact exact;
+  const std::array layers{Layer(exact.prepare(problems[0])), Layer(exact.prepare(problems[1]))};
+  Random random(base_seed());
+  for (const double fraction : {0.0, 0.4, 1.0}) {
+    const auto kernels =
+        HostExperts(exact.opened, {QJ_SHARE_FRACTION, fraction, 2 * expert_bytes(layers[0])}).prepare(problems);
+    for (int round = 0; round < by_effort(4, 24, 96); ++round) {
+      LayerLaunch launch = any_launch(random);
+      const bool accumulate = std::exchange(launch.accumulate, false);
+      HostTrial up(layers[0], launch, round % 2 == 0 ? Held::pinned : Held::mapped);
+      launch.accumulate = accumulate, launch.per_slot = true;
+      HostTrial down(layers[1], launch, round % 4 < 2 ? Held::pinned : Held::mapped);
+      INFO(up.trial.describe() << "\n" << down.trial.describe() << "\nfraction " << fraction);
+      down.args.x = up.args.y, down.args.x_stride = up.args.y_stride, down.args.ids = up.args.ids;
+      const Bytes before = down.y();
+      const auto copied = up.run(kernels[0]).copied_bytes;
+      const qj_host_experts_report apart = down.run(kernels[1]);
+      const Bytes wanted = down.y();
+      const std::vector<float> wanted_values = down.trial.y().read().values;
+
+      up.trial.y().poison();
+      down.trial.y().memory().write(before);
+      const qj_host_experts_report whole = kernels[0].block(up.args, kernels[1], down.args);
+      CHECK(whole.cpu_slots == apart.cpu_slots);
+      CHECK(whole.copied_bytes == copied + apart.copied_bytes);
+      if (hidden == QJ_F32 || fraction == 0) {
+        CHECK((down.y() == wanted));
+        continue;
+      }
+      // The CPU's hidden values are not rounded to f16, which errs by 2^-11 at most.
+      std::vector<float> errors = down.trial.y().read().values;
+      std::ranges::transform(errors, wanted_values, errors.begin(), std::minus{});
+      CHECK(rms(errors) <= 0x1p-11 * rms(wanted_values));
+
+      MatmulArgs other = down.args;
+      other.ids = down.trial.args().ids;
+      CHECK_THROWS_WITH(kernels[0].block(up.args, kernels[1], other), says("same tokens and ids"));
+      other = down.args, other.flags = 0;
+      CHECK_THROWS_WITH(kernels[0].block(up.args, kernels[1], other), says("must be its first y"));
+      CHECK_THROWS_WITH(kernels[1].block(down.args, kernels[0], up.args), says("cannot read"));
+    }
+  }
+}
+
 TEST_CASE("Host-resident experts of every format, with the CPU's usual arithmetic", "[host-experts][formats]") {
   if (!on_gpu()) return;
   std::vector<Problem> problems;

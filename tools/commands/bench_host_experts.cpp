@@ -102,16 +102,16 @@ class Block {
   };
 
   Block(const quantjit::Device& gpu, const Projection& gated, const Projection& down, Types types, std::int64_t tokens,
-        const Kernels& kernels)
+        const Kernels& kernels, bool apart)
       : tokens_(tokens),
+        apart_(apart),
         output_(types.output),
         x_(upload_repeated(gpu, sample_tokens(gated.shape.k, types.input),
                            tokens * gated.shape.k * bytes_of(types.input))),
         hidden_(gpu.alloc(gated.slots(tokens) * gated.shape.n * bytes_of(types.input))),
         y_(gpu.alloc(tokens * down.shape.n * bytes_of(types.output))),
         workspace_(gpu.alloc(std::max(kernels[0].workspace_bytes(tokens), kernels[1].workspace_bytes(tokens)))),
-        gated_routes_(gpu, gated, even_routes(gated, tokens)),
-        down_routes_(gpu, down, even_routes(down, tokens)) {}
+        routes_(gpu, down, even_routes(down, tokens)) {}
 
   Outcome run(const Kernels& kernels, const Layers& layers) {
     const auto args = [&](std::size_t matrix, const quantjit::Buffer& x, const quantjit::Buffer& y) {
@@ -122,27 +122,29 @@ class Block {
                                   .workspace = workspace_.data(),
                                   .workspace_bytes = workspace_.size()};
     };
-    quantjit::MatmulArgs first = gated_routes_.add_to(args(0, x_, hidden_));
+    quantjit::MatmulArgs first = args(0, x_, hidden_);
     if (layers.matrices() > 2) first.up_weights = layers.matrix(runs_, 1);
-    const quantjit::MatmulArgs second = down_routes_.add_to(args(layers.matrices() - 1, hidden_, y_));
+    const quantjit::MatmulArgs second = routes_.add_to(args(layers.matrices() - 1, hidden_, y_));
+    first.ids = second.ids;
     ++runs_;
-    std::array<qj_host_experts_report, 2> reports{};
+    std::uint64_t copied = 0;
     const double seconds = seconds_of([&] {
-      reports = {kernels[0].matmul(first), kernels[1].matmul(second)};
+      if (apart_) copied = kernels[0].matmul(first).copied_bytes;
+      copied += (apart_ ? kernels[1].matmul(second) : kernels[0].block(first, kernels[1], second)).copied_bytes;
       std::byte unused{};
       y_.read(&unused, 1);  // waits for the GPU
     });
-    const auto copied = static_cast<double>(reports[0].copied_bytes + reports[1].copied_bytes);
-    return {seconds, copied};
+    return {seconds, static_cast<double>(copied)};
   }
 
   [[nodiscard]] std::vector<float> result() const { return load_floats(output_, y_.download()); }
 
  private:
   std::int64_t tokens_;
+  bool apart_;  // as two calls
   qj_type output_;
   quantjit::Buffer x_, hidden_, y_, workspace_;
-  DeviceRoutes gated_routes_, down_routes_;
+  DeviceRoutes routes_;  // of the down matmul
   std::size_t runs_ = 0;
 };
 
@@ -233,7 +235,7 @@ void bench_host_experts(const BenchOptions& options) {
                      count_text(cpu.processors, "thread"), link / 1e9);
         }
         for (const std::int64_t tokens : or_default(selection.tokens, {1, 128, 512, 2048})) {
-          Block block(gpu, gated, down, types, tokens, sides[0]);
+          Block block(gpu, gated, down, types, tokens, sides[0], options.two_calls);
           std::vector<std::string> row = compare(block, sides, layers, link);
           row.insert(row.begin(), {gated.format_text(), shape.text(), std::to_string(tokens)});
           row.insert(row.end(), {pinned ? "pinned" : "mapped",

@@ -20,6 +20,7 @@ struct BenchOptions {
   bool between = false;
   bool host_cost = false;
   bool host_experts = false;
+  bool two_calls = false;
   std::optional<double> cpu_share;  // with host_experts, in place of auto
   bool csv = false;
 };
