@@ -66,14 +66,11 @@ void Feed::add_pieces(const Source& source, std::span<const int> experts, std::b
 void Feed::send(std::size_t index, const std::byte* from) {
   const Piece& piece = pieces_[index];
   const Event& consumed = station_.consumed.at(piece.batch % 2);
-  if (piece.batch >= 2 && pieces_[index - 1].batch != piece.batch)
-    for (const auto& stream : station_.copies) consumed.hold(stream.get());
-  queue_copy(piece.to, from, piece.bytes, stream_of(index));
+  if (piece.batch >= 2 && pieces_[index - 1].batch != piece.batch) consumed.hold(station_.copies.get());
+  queue_copy(piece.to, from, piece.bytes, station_.copies.get());
   if (index + 1 < pieces_.size() && pieces_[index + 1].batch == piece.batch) return;
-  for (const auto& stream : station_.copies) {
-    station_.landed.record(stream.get());
-    station_.landed.hold(station_.kernels.get());
-  }
+  station_.landed.record(station_.copies.get());
+  station_.landed.hold(station_.kernels.get());
   multiply_(batches_[piece.batch]);
   consumed.record(station_.kernels.get());
 }
@@ -96,7 +93,7 @@ void Feed::work(const Crew& crew, int feeder) {
     }
     crew.await([&] { return sent_ == index; });
     send(index, from);
-    if (ring_ != nullptr) slot_sent.record(stream_of(index));
+    if (ring_ != nullptr) slot_sent.record(station_.copies.get());
     ++sent_;
   }
 }

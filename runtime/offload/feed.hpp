@@ -43,7 +43,6 @@ class Feed {
   };
 
   void add_pieces(const Source& source, std::span<const int> experts, std::byte* to);
-  [[nodiscard]] CUstream stream_of(std::size_t index) const { return station_.copies.at(index % 2).get(); }
   void send(std::size_t index, const std::byte* from);
 
   Station& station_;

@@ -30,9 +30,9 @@ Station::Station(std::shared_ptr<Library> its_library, std::shared_ptr<Device> i
       share(its_share),
       cpu(share.is_off() ? nullptr : host::open_device(library)),
       asked_staging_bytes(staging_bytes),
-      pool(std::min(library->settings().threads, share.is_off() ? kMostFeeders : INT32_MAX)),
-      kernels(new_stream()),
-      copies{new_stream(), new_stream()} {}
+      pool(share.is_off() ? std::min(library->settings().threads, kMostFeeders) : library->settings().threads),
+      copies(new_stream()),
+      kernels(new_stream()) {}
 
 int Station::batch_experts(const Problem& problem) const {
   const std::size_t two = 2 * expert_bytes(problem);
@@ -63,8 +63,7 @@ std::size_t Station::reserved_bytes() const {
 
 void Station::drain() const noexcept {
   const cuda::BesideCapture beside_capture;
-  for (CUstream stream : {copies[0].get(), copies[1].get(), kernels.get()})
-    cuda::driver().synchronize_stream.attempt(stream);
+  for (CUstream stream : {copies.get(), kernels.get()}) cuda::driver().synchronize_stream.attempt(stream);
 }
 
 }  // namespace qj::offload

@@ -14,8 +14,8 @@
 
 namespace qj::offload {
 
-/// A thread copies 5 to 10 GB/s, so this many fill the fastest link.
-inline constexpr int kMostFeeders = 8;
+/// A thread copies as little as 4 GB/s on a server, so it takes this many to near the fastest link's speed.
+inline constexpr int kMostFeeders = 12;
 /// Each fills one slot of the ring while its other one is being sent.
 inline constexpr int kSlotsPerFeeder = 2;
 /// Long enough for a copy to run near the link's speed, and short enough for the first to start soon.
@@ -75,8 +75,7 @@ struct Station {
   // It is not the CPU device's pool, which would be lost to the program while the ring is being filled.
   host::ThreadPool pool;
   // The caller's stream is not used for these, since any thread may queue in them.
-  cuda::Owned<CUstream> kernels;
-  std::array<cuda::Owned<CUstream>, 2> copies;  // take turns, since a stream leaves the link idle between its copies
+  cuda::Owned<CUstream> copies, kernels;
 
   Reserve staging{gpu, Space::gpu};  // two batches
   Reserve ring{gpu, Space::pinned};

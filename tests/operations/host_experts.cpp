@@ -10,6 +10,7 @@
 
 #include "operations/configured.hpp"
 
+#include "operations/harness/errors.hpp"
 #include "operations/layers.hpp"
 #include "support/scratch.hpp"
 
@@ -193,7 +194,7 @@ TEST_CASE("A block in one call is its two matmuls", "[host-experts][block]") {
   if (!is_mine()) return;
   const qj_type hidden = GENERATE(QJ_F32, QJ_F16);
   Problem first = gated(routed(packed("Q4_K", 256, 64), 11, 3));
-  Problem second = routed(packed("Q8_0", 64, 37), 11, 3, hidden == QJ_F32);
+  Problem second = routed(packed("Q8_0", 64, 36), 11, 3, hidden == QJ_F32);
   first.output = second.input = hidden;
   const std::array problems{unpacked(first, 64), unpacked(second, 64)};
   const Exact exact;

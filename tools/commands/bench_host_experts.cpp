@@ -25,7 +25,6 @@ namespace {
 /// `auto` has settled after these.
 constexpr int kWarmingRounds = 8;
 constexpr int kRounds = 12;
-constexpr int kLinkRuns = 5;
 
 using HostMemory = std::shared_ptr<std::byte>;
 
@@ -80,15 +79,22 @@ class Layers {
   HostMemory memory_;
 };
 
-/// Bytes per second of long copies from pinned memory.
-double link_rate(const quantjit::Device& gpu, const Layers& pinned) {
-  const quantjit::Buffer buffer = gpu.alloc(std::min<std::size_t>(pinned.bytes(), 256 << 20));
-  std::vector<double> times;
-  times.reserve(kLinkRuns);
-  for (int run = 0; run < kLinkRuns; ++run)
-    times.push_back(seconds_of([&] { buffer.write(pinned.matrix(run, 0), buffer.size()); }));
-  return static_cast<double>(buffer.size()) / median(times);
-}
+/// The yardstick: one long copy from pinned memory.
+class Link {
+ public:
+  Link(const quantjit::Device& gpu, std::size_t bytes)
+      : to_(gpu.alloc(std::min(bytes, kMostBytes))), from_(quantjit::alloc_pinned(gpu, to_.size())) {}
+
+  [[nodiscard]] double bytes_per_second() const {
+    return static_cast<double>(to_.size()) / seconds_of([&] { to_.write(from_.get(), to_.size()); });
+  }
+
+ private:
+  static constexpr std::size_t kMostBytes = std::size_t{256} << 20;
+
+  quantjit::Buffer to_;
+  HostMemory from_;
+};
 
 /// A block's two kernels under one share.
 using Kernels = std::vector<quantjit::HostExpertsKernel>;
@@ -158,12 +164,15 @@ double nmse(const std::vector<float>& got, const std::vector<float>& wanted) {
   return error / signal;
 }
 
-/// The cells from `us` on. The share is off in the first of `sides`.
-std::vector<std::string> compare(Block& block, const std::array<Kernels, 2>& sides, const Layers& layers, double link) {
+/// The cells from `off_us` to `nmse`. The share is off in the first of `sides`.
+std::vector<std::string> compare(Block& block, const std::array<Kernels, 2>& sides, const Layers& layers,
+                                 const Link& link) {
   std::array<std::vector<double>, 2> times;
   std::array<std::vector<double>, 2> copied;
   std::array<std::vector<float>, 2> results;
-  for (int round = -kWarmingRounds; round < kRounds; ++round)
+  std::vector<double> link_rates;
+  for (int round = -kWarmingRounds; round < kRounds; ++round) {
+    if (round >= 0) link_rates.push_back(link.bytes_per_second());
     for (const int side : {0, 1, 1, 0}) {
       const Block::Outcome outcome = block.run(sides.at(side), layers);
       if (round == -1) results.at(side) = block.result();
@@ -171,12 +180,14 @@ std::vector<std::string> compare(Block& block, const std::array<Kernels, 2>& sid
       times.at(side).push_back(outcome.seconds);
       copied.at(side).push_back(outcome.copied_bytes);
     }
+  }
   const double off = median(times[0]);
   const double on = median(times[1]);
   const double rate = median(copied[0]) / off;
   return {fmt::format("{:.0f}", off * 1e6),
           fmt::format("{:.1f}", rate / 1e9),
-          fmt::format("{:.3f}", rate / link),
+          fmt::format("{:.1f}", median(link_rates) / 1e9),
+          fmt::format("{:.3f}", rate / median(link_rates)),
           fmt::format("{:.0f}", on * 1e6),
           fmt::format("{:.3f}", on / off),
           fmt::format("{:.3f}", 1 - median(copied[1]) / median(copied[0])),
@@ -202,11 +213,13 @@ void bench_host_experts(const BenchOptions& options) {
       throw std::runtime_error("--host-experts needs an activation, and shapes with experts, such as 2048x768x128x8");
   const quantjit::HostExperts off(gpu, {.cpu_share = QJ_SHARE_OFF});
   const quantjit::HostExperts on(gpu, options_for(options.cpu_share));
+  fmt::print(stderr, "Timing on {} and {}\n", device_text(gpu), count_text(cpu.processors, "thread"));
   const Table table({{"format", -7},
                      {"shape", -15},
                      {"tokens", 6},
                      {"off_us", 7},
                      {"gb_per_s", 8},
+                     {"link_gb_per_s", 5},
                      {"link_share", 5},
                      {"shared_us", 7},
                      {"time_ratio", 5},
@@ -226,14 +239,9 @@ void bench_host_experts(const BenchOptions& options) {
       const std::array problems{gated.problem(QJ_MATMUL, QJ_UNPACKED, {types.input, types.input}),
                                 down.problem(QJ_MATMUL, QJ_UNPACKED, types)};
       const std::array sides{off.prepare(problems), on.prepare(problems)};
-      double link = 0;
+      const Link link(gpu, gated.bytes() + down.bytes());
       for (const bool pinned : {true, false}) {
         const Layers layers(gpu, matrices, pinned, cpu.cache_bytes);
-        if (pinned) {
-          link = link_rate(gpu, layers);
-          fmt::print(stderr, "Timing on {} and {}; the link copies {:.1f} GB/s\n", device_text(gpu),
-                     count_text(cpu.processors, "thread"), link / 1e9);
-        }
         for (const std::int64_t tokens : or_default(selection.tokens, {1, 128, 512, 2048})) {
           Block block(gpu, gated, down, types, tokens, sides[0], options.two_calls);
           std::vector<std::string> row = compare(block, sides, layers, link);
