@@ -68,13 +68,17 @@ CLI::Option* add_fused_weight(CLI::App& app, Form& form) {
 }
 
 /// The options that a model would settle by itself.
-std::vector<CLI::Option*> add_form(CLI::App& app, Form& form) {
+std::vector<CLI::Option*> add_form(CLI::App& app, Form& form, std::vector<Sibling>& siblings) {
   return {add_fused_weight(app, form),
           add_value(app, "--up-format", form.up_format, parse_format, "The up weight's format, if not the gate's")
               ->needs("--activation")
               ->excludes("--fused-weight"),
           app.add_flag("--per-slot", form.per_slot, "With experts: the input has a row for each slot"),
-          app.add_flag("--combine", form.combine, "With experts: add up each token's slots, weighted")};
+          app.add_flag("--combine", form.combine, "With experts: add up each token's slots, weighted"),
+          add_list(app, "--siblings", siblings, parse_sibling,
+                   "Further weights on the same input, such as Q4_K:1024,Q6_K:1024")
+              ->type_name("FORMAT:N,...")
+              ->excludes("--activation")};
 }
 
 void add_matrices(CLI::App& app, Selection& selection) {
@@ -85,7 +89,7 @@ void add_matrices(CLI::App& app, Selection& selection) {
   add_list(app, "--format", selection.formats, parse_format, "Weight formats, such as Q4_K,Q8_0")->type_name("F,F");
   add_list(app, "--shape", selection.shapes, parse_shape, kShapeHelp)->type_name("KxN[xEXPERTSxTOPK],...");
   add_list(app, "--activation", selection.activations, parse_activation, kActivationHelp)->type_name("A,A");
-  for (CLI::Option* option : add_form(app, selection.form)) option->excludes(model);
+  for (CLI::Option* option : add_form(app, selection.form, selection.siblings)) option->excludes(model);
   add_list(app, "--types", selection.types, parse_types, "f32, f16, bf16, mxfp8, or INPUT:OUTPUT (default: f32)")
       ->type_name("T,T");
   add_list(app, "--scales", selection.scale_layouts, parse_scale_layout, kScalesHelp)->type_name("L,L");
@@ -149,12 +153,19 @@ void define_prewarm(CLI::App& app) {
 void define_run(CLI::App& app) {
   auto [command, options] = add_command(app, "run", "Multiply activations by a tensor of a model", run);
   command.add_option("model", options.model, kModelHelp)->required();
-  command.add_option("tensor", options.tensor, "Such as blk.0.ffn_up.weight")->required();
+  command.add_option("tensor", options.tensors, "Such as blk.0.ffn_up.weight; several share the input, in one call")
+      ->required();
   command.add_option("--input", options.input, "A .npy file of floats, of shape (..., K)")->required();
-  command.add_option("--output", options.output, "The .npy file to write: float32, of shape (..., N)")->required();
+  command
+      .add_option("--output", options.outputs,
+                  "The .npy file to write, once for each tensor: float32, of shape (..., N)")
+      ->allow_extra_args(false)
+      ->required();
   command.add_option("--input-scales", options.input_scales, "A .npy file of scales: the input is then MXFP8's codes");
-  command.add_option("--output-scales", options.output_scales,
-                     "The .npy file for scales: the output is then MXFP8's codes");
+  command
+      .add_option("--output-scales", options.output_scales,
+                  "The .npy file for scales, likewise: the output is then MXFP8's codes")
+      ->allow_extra_args(false);
   add_value(command, "--input-type", options.input_type, parse_type,
             "Round floats to f16 or bf16 first, or quantize them to mxfp8");
   add_value(command, "--output-type", options.output_type, parse_type, kTypeHelp);
@@ -191,7 +202,7 @@ void define_emit(CLI::App& app) {
   add_value(command, "--format", options.format, parse_format, "The weight format")->required();
   add_value(command, "--shape", options.shape, parse_shape, kShapeHelp)->type_name("KxN[xEXPERTSxTOPK]")->required();
   add_value(command, "--activation", options.form.activation, parse_activation, kActivationHelp);
-  add_form(command, options.form);
+  add_form(command, options.form, options.siblings);
   add_value(command, "--tokens", options.tokens, parse_tokens, "The token count (default: 1)")->type_name("M");
   command.add_option("--target", options.target, "Such as sm_90a or cpu (default: the first GPU, or else the CPU)");
   add_value(command, "--as", options.code, parse_code_form, "source, ptx or cubin for a GPU; llvm-ir for a CPU");
@@ -210,7 +221,8 @@ void define_bench(CLI::App& app) {
   add_device_or_prewarm(command, options.device, options.prewarm);
   CLI::Option* const block =
       command.add_flag("--block", options.block, "Time a feed-forward block: KxN gated, then NxK; fused and not");
-  for (const char* other : {"model", "--operation", "--per-slot", "--combine", "--candidates", "--families"})
+  for (const char* other :
+       {"model", "--operation", "--per-slot", "--combine", "--siblings", "--candidates", "--families"})
     block->excludes(other);
   add_value(command, "--hidden-type", options.hidden_type, parse_type,
             "The type between a block's matmuls (default: the input's)")

@@ -232,3 +232,13 @@ def test_the_kernels_around_experts_keep_to_their_registers(target: str) -> None
     result = quantjit("prewarm", *problem, "--target", target)
     check_ran(result, target)
     assert check_no_spills(result.stderr) >= {"route", "stage", "activate", "combine"}
+
+
+@pytest.mark.parametrize(("target", "tokens"), [("sm_61", 2), ("sm_75", 1), ("sm_86", 4), ("sm_90a", 1), ("sm_120", 2)])
+def test_siblings_share_a_kernel_that_keeps_to_its_registers(target: str, tokens: int) -> None:
+    """A block indexes its arguments, which must not make it copy them to its stack."""
+    problem = ["--format", "Q4_K", "--shape", "4096x4096", "--siblings", "IQ3_S:1024,Q6_K:1024"]
+    result = quantjit("emit", *problem, "--plan", f"decode tokens={tokens}", "--target", target, "--as", "ptx")
+    check_ran(result, target)
+    assert check_no_spills(result.stderr) == {"siblings"}
+    assert re.findall(r"(\d+) bytes stack frame", result.stderr) == ["0"]

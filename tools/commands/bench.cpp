@@ -54,6 +54,19 @@ std::vector<Group> block_groups(const Projection& gated, const Selection& select
   return parts;
 }
 
+/// The siblings' group, then one for each weight alone, with the planner's plans. Those correspond case by case.
+std::vector<Group> sibling_groups(Group together, const Selection& selection) {
+  if (together.cases.empty()) return {};
+  Selection planned;
+  planned.layouts = selection.layouts, planned.tokens = selection.tokens;
+  std::ranges::copy_if(selection.types, std::back_inserter(planned.types),
+                       [&](Types types) { return together.projection.takes(types); });
+  std::vector<Group> groups{std::move(together)};
+  for (const Projection& own : groups.front().projection.each_alone())
+    add_cases(groups.emplace_back(Group{own}), QJ_MATMUL, planned, {});
+  return groups;
+}
+
 /// "bf16:mxfp8:bf16" if the values between the matmuls have another type than the input.
 std::string block_types_text(const quantjit::Problem& gated, const Case& down) {
   if (gated.input == gated.output) return down.types_text();
@@ -71,8 +84,18 @@ std::size_t bytes_read(const Projection& projection, std::int64_t tokens) {
 }
 
 double flops_of(const Projection& projection, std::int64_t tokens) {
-  return (projection.gated() ? 4 : 2) * static_cast<double>(projection.shape.k * projection.shape.n) *
-         static_cast<double>(projection.slots(tokens));
+  double weights = 0;
+  for (const Matrix& matrix : projection.matrices()) weights += static_cast<double>(matrix.k * matrix.n);
+  return 2 * weights * static_cast<double>(projection.slots(tokens));
+}
+
+/// Where each of a matmul's outputs starts if they lie one after another, and then where they end.
+std::vector<std::size_t> output_offsets(const Projection& projection, const Case& one) {
+  std::vector<std::size_t> offsets{0};
+  for (const Projection& own : projection.each_alone())
+    offsets.push_back(offsets.back() +
+                      (own.output(one.problem, one.tokens).bytes() + QJ_ALIGNMENT - 1) / QJ_ALIGNMENT * QJ_ALIGNMENT);
+  return offsets;
 }
 
 std::size_t output_bytes(const Group& group, const Case& one) {
@@ -110,13 +133,20 @@ class Call {
       : case_(one),
         weights_(weights.first(group.projection.matrices().size())),
         extents_(group.projection, one.problem, one.tokens),
+        offsets_(output_offsets(group.projection, one)),
         routes_(device, group.projection, even_routes(group.projection, one.tokens)) {}
 
   void operator()(std::size_t i, const std::byte* x, std::byte* y, const quantjit::Buffer& workspace,
                   qj_stream stream) const {
-    const quantjit::MatmulArgs args{
-        .flags = QJ_CONSTANT_WEIGHTS, .workspace = workspace.data(), .workspace_bytes = workspace.size()};
-    const std::byte* const up = weights_.size() > 1 ? weights_[1].copy(case_, i) : nullptr;
+    const std::size_t outputs = extents_.outputs().size();
+    std::array<qj_sibling_args, QJ_MAX_SIBLINGS> siblings{};
+    for (std::size_t own = 1; own < outputs; ++own)
+      siblings.at(own - 1) = extents_.sibling(own, weights_[own].copy(case_, i), y + offsets_[own]);
+    const quantjit::MatmulArgs args{.flags = QJ_CONSTANT_WEIGHTS,
+                                    .workspace = workspace.data(),
+                                    .workspace_bytes = workspace.size(),
+                                    .siblings = outputs > 1 ? siblings.data() : nullptr};
+    const std::byte* const up = weights_.size() > outputs ? weights_[1].copy(case_, i) : nullptr;
     case_.kernel.matmul(extents_.add_to(routes_.add_to(args), {weights_[0].copy(case_, i), up, x, y}), stream);
   }
 
@@ -124,6 +154,7 @@ class Call {
   const Case& case_;
   std::span<const ColdMatrix> weights_;
   MatmulExtents extents_;
+  std::vector<std::size_t> offsets_;
   DeviceRoutes routes_;
 };
 
@@ -165,6 +196,23 @@ class Bench {
     load(parts[kGated], copies, weights_);
     load(parts[kDown], copies, std::span(weights_).last(1));
     for (std::size_t index = 0; index < parts[kDown].cases.size(); ++index) time_block(parts, index, copies);
+  }
+
+  void run_siblings(std::span<const Group> groups) {
+    const Group& together = groups.front();
+    const std::size_t copies = timer_.copy_count(together.projection.bytes(), together.projection.bytes());
+    load(together, copies, weights_);
+    for (std::size_t index = 0; index < groups.back().cases.size(); ++index) {
+      const Case& alone = groups.back().cases[index];
+      const std::size_t written = output_offsets(together.projection, alone).back();
+      const std::size_t launches = timer_.launch_count(copies, alone.tokens, written);
+      outputs_.resize(device_, written, launches);
+      for (const Case& one : together.cases)
+        if (one.tokens == alone.tokens && one.problem.layout == alone.problem.layout &&
+            one.types_text() == alone.types_text())
+          time_matmul(together, one, launches);
+      time_separately(groups, index, launches);
+    }
   }
 
  private:
@@ -221,6 +269,28 @@ class Bench {
            launches, [&](std::size_t i, qj_stream stream) { call(i, x.data(), outputs_[i], workspace, stream); });
   }
 
+  void time_separately(std::span<const Group> groups, std::size_t index, std::size_t launches) {
+    const Projection& projection = groups.front().projection;
+    const Case& first = groups[1].cases[index];
+    std::vector<Call> calls;
+    std::string plans;
+    std::size_t workspace_bytes = 0;
+    for (const Group& own : groups.subspan(1)) {
+      const Case& one = own.cases[index];
+      plans += (calls.empty() ? "" : " | ") + one.plan_text();
+      workspace_bytes = std::max(workspace_bytes, one.kernel.workspace_bytes(one.tokens));
+      calls.emplace_back(device_, own, one, std::span(weights_).subspan(calls.size()));
+    }
+    const quantjit::Buffer workspace = device_.alloc(workspace_bytes);
+    const quantjit::Buffer x = input(groups[1], first);
+    const std::vector<std::size_t> offsets = output_offsets(projection, first);
+    report({projection, first, "separate", plans, projection.bytes(), flops_of(projection, first.tokens)}, launches,
+           [&](std::size_t i, qj_stream stream) {
+             for (std::size_t own = 0; own < calls.size(); ++own)
+               calls[own](i, x.data(), outputs_[i] + offsets[own], workspace, stream);
+           });
+  }
+
   /// The input is not cold: in a model, the kernel before has just written it.
   void time_quantize(const Group& group, const Case& one) {
     const quantjit::Buffer x = input(group, one);
@@ -269,7 +339,7 @@ class Bench {
     const std::byte* const x = tokens_in.data();
 
     std::vector<Call> calls;
-    constexpr std::array<std::size_t, 4> kFirstMatrix{0, 2, 0, 1};  // of each part, in `weights_`
+    constexpr std::array<std::size_t, 4> kFirstMatrix{0, kMostMatrices - 1, 0, 1};  // of each part, in `weights_`
     for (const Group& part : parts)
       calls.emplace_back(device_, part, part.cases[index], std::span(weights_).subspan(kFirstMatrix.at(calls.size())));
     const auto work = [&](const char* operation, BlockPart first) {
@@ -301,7 +371,7 @@ class Bench {
     const double bytes_per_second = static_cast<double>(work.bytes) / seconds;
     const auto microseconds = [](double time) { return fmt::format("{:.2f}", time * 1e6); };
     std::vector<std::string> row{work.projection.format_text(),
-                                 work.projection.shape.text(),
+                                 work.projection.shape_text(),
                                  std::to_string(work.one.tokens),
                                  microseconds(seconds),
                                  fmt::format("{:.1f}", bytes_per_second / 1e9),
@@ -330,7 +400,7 @@ class Bench {
   double unrelated_seconds_;
   Table table_;
   std::map<qj_type, std::vector<std::byte>> tokens_;
-  std::array<ColdMatrix, 3> weights_;  // a projection's one or two, and last a block's down matrix
+  std::array<ColdMatrix, kMostMatrices> weights_;  // a projection's, and last a block's down matrix
   Copies hidden_;
   Copies outputs_;
 };
@@ -350,9 +420,13 @@ void bench(const BenchOptions& options) {
         std::ranges::move(block_groups(projection, selection, options.hidden_type), std::back_inserter(groups));
         continue;
       }
-      Group& group = groups.emplace_back(Group{projection});
+      Group group{projection};
       for (const qj_operation operation : or_default(selection.operations, {QJ_MATMUL}))
         add_cases(group, operation, selection, ranking);
+      if (projection.siblings.empty())
+        groups.push_back(std::move(group));
+      else
+        std::ranges::move(sibling_groups(std::move(group), selection), std::back_inserter(groups));
     }
     return groups;
   };
@@ -370,8 +444,14 @@ void bench(const BenchOptions& options) {
 
   Bench runner(device, options);
   for (std::span<const Group> rest = groups; !rest.empty();) {
-    const std::size_t count = options.block ? kPlainGate + rest.front().projection.matrices().size() : 1;
-    options.block ? runner.run_block(rest.first(count)) : runner.run(rest.front());
+    const Projection& first = rest.front().projection;
+    std::size_t count = 1;
+    if (options.block)
+      runner.run_block(rest.first(count = kPlainGate + first.matrices().size()));
+    else if (!first.siblings.empty())
+      runner.run_siblings(rest.first(count = 1 + first.matrices().size()));
+    else
+      runner.run(rest.front());
     rest = rest.subspan(count);
   }
 }

@@ -24,6 +24,8 @@ constexpr std::int64_t kPromptTokens = 267;
 /// Rows that end inside a tile, and rows that fill their last one.
 constexpr std::int64_t kRaggedRows = 301;
 constexpr std::int64_t kWholeTileRows = 304;
+/// Of every format.
+constexpr std::int64_t kWholeBlocksK = 768;
 
 struct Variant {
   std::int64_t n;
@@ -65,6 +67,15 @@ std::vector<Subject> awkward_subjects(Selection selection) {
     narrowed.layouts = {layout};
     if (!routed) std::erase_if(narrowed.operations, [](qj_operation operation) { return operation != QJ_MATMUL; });
     if (!narrowed.operations.empty()) subjects.push_back({{format.id, shape, form}, narrowed});
+
+    // Every few formats have the next two as siblings.
+    constexpr std::size_t kFormatsPerMix = 6;
+    std::erase_if(narrowed.operations, [](qj_operation operation) { return operation != QJ_MATMUL; });
+    if (index % kFormatsPerMix != 0 || narrowed.operations.empty()) continue;
+    subjects.push_back({{format.id, {kWholeBlocksK, kRaggedRows}}, narrowed});
+    for (const std::size_t step : {1, 2})
+      subjects.back().projection.siblings.push_back(
+          {formats[(index + step) % formats.size()].id, static_cast<std::int64_t>(37 * step)});
   }
   return subjects;
 }
@@ -127,7 +138,7 @@ class Report {
       worst_ = verdict;
 
     const std::string format = group.projection.format_text();
-    const std::string shape = group.projection.shape.text();
+    const std::string shape = group.projection.shape_text();
     const std::string operation = group.operation_text(one);
     if (each_case_) {
       table_.print({format, shape, std::to_string(one.tokens), error_text(verdict.nmse, verdict),
@@ -148,7 +159,7 @@ class Report {
 
   void end_group(const Projection& projection) {
     if (!each_case_) {
-      table_.print({projection.format_text(), projection.shape.text(), std::to_string(group_.cases),
+      table_.print({projection.format_text(), projection.shape_text(), std::to_string(group_.cases),
                     error_text(worst_.nmse, worst_), error_text(worst_.limit, worst_),
                     group_.failures == 0 ? "ok" : "FAILED", projection.form_text(), projection.tensors_text()});
     }
@@ -207,8 +218,8 @@ void verify(const quantjit::Device& device, const Group& group, const std::vecto
 void check(const CheckOptions& options) {
   Selection selection = options.selection;
   const bool everything = selection.model.empty() && selection.shapes.empty();
-  if (everything && (!selection.activations.empty() || selection.form != Form{}))
-    throw std::runtime_error("the options for gating and experts need --format and --shape");
+  if (everything && (!selection.activations.empty() || selection.form != Form{} || !selection.siblings.empty()))
+    throw std::runtime_error("the options for gating, experts and siblings need --format and --shape");
   if (everything) widen(selection);
   selection.tokens = or_default(selection.tokens, {1, 5, 67});  // one, a few, and a tile with a tail
   const Projections projections = everything ? Projections{} : select_projections(selection);

@@ -44,14 +44,14 @@ void prewarm(const PrewarmOptions& options);
 
 struct RunOptions {
   std::string model;
-  std::string tensor;
-  std::string up;  // these three are empty if not given
+  std::vector<std::string> tensors;  // siblings, if there are several
+  std::string up;                    // these three are empty if not given
   std::string experts;
   std::string slot_weights;
   std::string input;
-  std::string output;
-  std::string input_scales;  // these two are empty unless the files hold MXFP8
-  std::string output_scales;
+  std::vector<std::string> outputs;  // one for each tensor
+  std::string input_scales;          // these two are empty unless the files hold MXFP8
+  std::vector<std::string> output_scales;
   std::optional<qj_type> input_type;
   std::optional<qj_type> output_type;
   qj_scale_layout scale_layout = QJ_SCALES_LINEAR;
@@ -76,6 +76,7 @@ struct EmitOptions {
   qj_format format = 0;
   Shape shape;
   Form form;
+  std::vector<Sibling> siblings;
   qj_operation operation = QJ_MATMUL;
   qj_layout layout = QJ_PACKED;
   std::optional<qj_type> input;

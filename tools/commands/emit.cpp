@@ -14,7 +14,9 @@ void emit(const EmitOptions& options) {
   const quantjit::Library library = open_library();
   const std::string target = options.target.empty() ? detect_targets(library).front() : options.target;
   require_experts_for(options.form, {options.shape});
+  require_room_for(options.siblings, {options.shape});
   Projection projection = make_projection(options.format, options.shape, options.form);
+  projection.siblings = options.siblings;
   projection.scale_layout = options.scale_layout;
   // That is what hardware with block-scaled MMA multiplies such weights by.
   const bool scaled = options.format == QJ_FORMAT_MXFP8 && options.operation == QJ_MATMUL;

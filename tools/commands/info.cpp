@@ -133,6 +133,7 @@ void print_fit(const Json& memory) {
 /// A model does not name its activation.
 std::string kind_text(const Projection& projection) {
   if (projection.gated()) return projection.form.fused_weight ? "gated, fused weight" : "gated";
+  if (!projection.siblings.empty()) return "siblings";
   return projection.form.combine ? "combined" : "plain";
 }
 
@@ -146,7 +147,7 @@ Json matmuls_json(const std::vector<Projection>& projections) {
     }
     matmuls.push_back({{"kind", kind_text(projection)},
                        {"format", projection.format_text()},
-                       {"shape", projection.shape.text()},
+                       {"shape", projection.shape_text()},
                        {"tensors", uses}});
   }
   return matmuls;
@@ -171,7 +172,7 @@ void print_model(const Model& model, const std::vector<Projection>& projections,
   fmt::print("\n");
   const Table matmuls({{"matmul", -19}, {"format", -15}, {"shape", -16}, {"tensors", -1}}, false);
   for (const Projection& one : projections)
-    matmuls.print({kind_text(one), one.format_text(), one.shape.text(), one.tensors_text()});
+    matmuls.print({kind_text(one), one.format_text(), one.shape_text(), one.tensors_text()});
   print_fit(memory);
 }
 

@@ -1,8 +1,10 @@
-// `quantjit run`: multiplies the activations in a .npy file by a tensor of a model, or by a gate and its up tensor.
+// `quantjit run`: multiplies the activations in a .npy file by a tensor of a model, by several, or by a gate and its up
+// tensor.
 #include <fmt/format.h>
 
 #include <algorithm>
 #include <array>
+#include <deque>
 #include <optional>
 #include <stdexcept>
 
@@ -19,9 +21,10 @@ std::string tensor_text(const Tensor& tensor) {
   return fmt::format("{} ({} {})", quote(tensor.name), type_name(tensor), fmt::join(tensor.dims, "x"));
 }
 
-/// The tensor, and then any up tensor.
+/// The tensors, and then any up tensor.
 std::vector<const Tensor*> find_tensors(const Model& model, const RunOptions& options) {
-  std::vector<const Tensor*> tensors{&model.find(options.tensor)};
+  std::vector<const Tensor*> tensors;
+  for (const std::string& name : options.tensors) tensors.push_back(&model.find(name));
   if (!options.up.empty()) tensors.push_back(&model.find(options.up));
   for (const Tensor* tensor : tensors) {
     if (const auto reason = why_no_kernel(*tensor))
@@ -31,6 +34,16 @@ std::vector<const Tensor*> find_tensors(const Model& model, const RunOptions& op
   const auto require = [&](bool holds, const std::string& otherwise) {
     if (!holds) throw std::runtime_error(fmt::format("{} {}", tensor_text(first), otherwise));
   };
+  if (options.tensors.size() > 1) {
+    for (const Tensor* tensor : tensors) {
+      if (tensor->dim(2) > 1)
+        throw std::runtime_error(
+            fmt::format("{} is a stack of matrices, so it must be the only tensor", tensor_text(*tensor)));
+      require(tensor->dim(0) == first.dim(0),
+              fmt::format("and {} must have one K to share an input", tensor_text(*tensor)));
+    }
+    return tensors;
+  }
   for (const std::size_t axis : {0, 1, 2})
     require(first.dim(axis) == tensors.back()->dim(axis),
             fmt::format("and {} must have one shape to be gate and up", tensor_text(*tensors.back())));
@@ -98,6 +111,27 @@ Types types_of(const RunOptions& options) {
   return types;
 }
 
+/// One for each of the tensors.
+std::vector<ActivationFiles> output_files(const RunOptions& options) {
+  const std::size_t count = options.tensors.size();
+  if (count > kMostMatrices)
+    throw std::runtime_error(fmt::format("at most {} tensors can share an input", kMostMatrices));
+  if (count > 1 && (options.form.activation != QJ_NOT_GATED || !options.experts.empty()))
+    throw std::runtime_error("several tensors share an input only in a matmul with no --activation and no --experts");
+  const auto require_each = [&](const std::vector<std::string>& paths, const char* option) {
+    if (paths.size() != count)
+      throw std::runtime_error(fmt::format("{} names {} for {}: give it once for each", option,
+                                           count_text(paths.size(), "file"), count_text(count, "tensor")));
+  };
+  require_each(options.outputs, "--output");
+  if (!options.output_scales.empty()) require_each(options.output_scales, "--output-scales");
+  std::vector<ActivationFiles> files(count);
+  for (std::size_t i = 0; i < count; ++i)
+    files[i] = {options.outputs[i], options.output_scales.empty() ? "" : options.output_scales[i]};
+  require_distinct(files);
+  return files;
+}
+
 /// A tensor and those beside it, on the host.
 struct Operand {
   std::vector<std::byte> converted;
@@ -139,6 +173,7 @@ void run(const RunOptions& options) {
   if (options.clamp && options.form.activation != QJ_SWIGLU_CLAMPED)
     throw std::runtime_error("--clamp needs --activation swiglu-clamped");
   const Types types = types_of(options);
+  const std::vector<ActivationFiles> files = output_files(options);
   const Model model(options.model);
   const std::vector<const Tensor*> tensors = find_tensors(model, options);
   std::vector<Operand> operands;
@@ -154,15 +189,19 @@ void run(const RunOptions& options) {
   projection.scale_layout = options.scale_layout;
   const Shape& shape = projection.shape;
   if (!projection.takes(types))
-    throw std::runtime_error(fmt::format(
-        "the matmul is {}, but MXFP8 input needs K, and MXFP8 output N, to be a multiple of 32", shape.text()));
+    throw std::runtime_error(
+        fmt::format("the matmul is {}, but MXFP8 input needs K, and MXFP8 output N, to be a multiple of 32",
+                    projection.shape_text()));
   std::vector<std::filesystem::path> read = model.paths();
   read.insert(read.end(), {options.input, options.input_scales, options.experts, options.slot_weights});
-  const auto open_output = [&] {
-    return ActivationWriter({options.output, options.output_scales}, types.output, inputs.output_shape(shape.n),
-                            options.scale_layout, read);
+  const auto open_outputs = [&] {
+    std::deque<ActivationWriter> opened;
+    for (const Projection& own : projection.each_alone())
+      opened.emplace_back(files[opened.size()], types.output, inputs.output_shape(own.shape.n), options.scale_layout,
+                          read);
+    return opened;
   };
-  open_output();  // fails now, and not after compiling
+  open_outputs();  // fails now, and not after compiling
 
   const quantjit::Library library = open_library(options.device.threads);
   const quantjit::Device device(library, options.device.name);
@@ -174,20 +213,24 @@ void run(const RunOptions& options) {
   if (quantizes) problems.push_back(projection.problem(QJ_QUANTIZE));
   const std::vector<quantjit::Kernel> kernels = device.prepare(problems);
   const quantjit::Kernel& matmul = kernels.front();
-  std::array<Uploaded, 2> uploaded;
+  std::array<Uploaded, kMostMatrices> uploaded;
   for (std::size_t i = 0; i < operands.size(); ++i) {
     Uploaded& one = uploaded.at(i);
     one = {upload_rows(device, operands[i].blocks, matrices[i].extent()), device.upload(operands[i].multipliers),
            device.upload(operands[i].biases)};
     if (options.layout == QJ_PACKED) one.packed = pack_weights(device, kernels[i + 1], matrices[i], one.unpacked);
   }
-  const auto& [first_matrix, up] = uploaded;
+  const Uploaded& first_matrix = uploaded[0];
+  const Uploaded none;
+  const Uploaded& up = projection.gated() ? uploaded[1] : none;
 
   const std::int64_t tokens = product_of(inputs.token_shape());
+  std::int64_t width = shape.k;
+  for (const Projection& own : projection.each_alone()) width += own.shape.n;
   const std::int64_t batch =
-      batch_tokens(tokens, projection.slots(1) * (shape.k + shape.n), projection.max_tokens(), options.scale_layout);
+      batch_tokens(tokens, projection.slots(1) * width, projection.max_tokens(), options.scale_layout);
   const quantjit::Buffer workspace = device.alloc(matmul.workspace_bytes(batch));
-  ActivationWriter output = open_output();
+  std::deque<ActivationWriter> outputs = open_outputs();
   std::int64_t strays = 0;
   for (std::int64_t first = 0; first < tokens; first += batch) {
     const std::int64_t count = std::min(batch, tokens - first);
@@ -195,7 +238,15 @@ void run(const RunOptions& options) {
     quantjit::Buffer x =
         device.upload(inputs.x.read(projection.input_rows(first), input.rows, quantizes ? QJ_F32 : types.input));
     if (quantizes) x = quantize_rows(device, kernels.back(), x, input);
-    const quantjit::Buffer y = allocate_rows(device, projection.output(problems.front(), count));
+    const MatmulExtents extents(projection, problems.front(), count);
+    std::vector<quantjit::Buffer> ys;
+    for (const Extent& output : extents.outputs()) ys.push_back(allocate_rows(device, output));
+    std::vector<qj_sibling_args> siblings;
+    for (std::size_t i = 1; i < ys.size(); ++i) {
+      siblings.push_back(extents.sibling(i, uploaded.at(i).weights(), ys[i].data()));
+      siblings.back().bias = floats_in(uploaded.at(i).biases);
+      siblings.back().multiplier = floats_in(uploaded.at(i).multipliers);
+    }
     const Routes routes = inputs.routes(first, count);
     strays += std::ranges::count_if(routes.ids, [&](std::int32_t id) { return id < 0 || id >= experts; });
     const DeviceRoutes on_device(device, projection, routes);
@@ -205,17 +256,19 @@ void run(const RunOptions& options) {
                                     .multiplier = floats_in(first_matrix.multipliers),
                                     .up_bias = floats_in(up.biases),
                                     .up_multiplier = floats_in(up.multipliers),
-                                    .clamp = options.clamp ? &*options.clamp : nullptr};
-    const MatmulExtents extents(projection, problems.front(), count);
-    matmul.matmul(extents.add_to(on_device.add_to(args), {first_matrix.weights(), up.weights(), x.data(), y.data()}));
-    output.write(y.download(), projection.output_rows(count));
+                                    .clamp = options.clamp ? &*options.clamp : nullptr,
+                                    .siblings = siblings.data()};
+    matmul.matmul(
+        extents.add_to(on_device.add_to(args), {first_matrix.weights(), up.weights(), x.data(), ys[0].data()}));
+    for (std::size_t i = 0; i < ys.size(); ++i) outputs[i].write(ys[i].download(), projection.output_rows(count));
   }
-  const std::string written = output.publish();
+  std::string written;
+  for (ActivationWriter& output : outputs) written += (written.empty() ? "" : "; ") + output.publish();
   if (strays > 0)
     fmt::print(stderr, "{} had an id outside 0 to {}, and so a result of zero\n", count_text(strays, "slot"),
                experts - 1);
   fmt::print(stderr, "Wrote {}, from {} of {} {}{} on {}\n", written, projection.form_text(), projection.format_text(),
-             shape.text(), multipliers_text(operands), device.info().name);
+             projection.shape_text(), multipliers_text(operands), device.info().name);
 }
 
 }  // namespace qj::tools

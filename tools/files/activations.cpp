@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <functional>
 #include <numeric>
+#include <set>
 
 #include "tools/files/reader.hpp"
 #include "tools/floats.hpp"
@@ -64,6 +65,14 @@ std::vector<std::byte> ActivationReader::read(std::int64_t first_row, std::int64
   return bytes;
 }
 
+void require_distinct(const std::vector<ActivationFiles>& outputs) {
+  std::set<std::filesystem::path> seen;
+  for (const auto& [values, scales] : outputs)
+    for (const std::string& path : {values, scales})
+      if (!path.empty() && !seen.insert(std::filesystem::weakly_canonical(std::filesystem::absolute(path))).second)
+        throw std::runtime_error(fmt::format("two results would both be written to {}", quote(path)));
+}
+
 ActivationWriter::ActivationWriter(const ActivationFiles& files, qj_type type, const Sides& shape,
                                    qj_scale_layout layout, const std::vector<std::filesystem::path>& inputs)
     : type_(type), width_(shape.back()) {
@@ -79,12 +88,7 @@ ActivationWriter::ActivationWriter(const ActivationFiles& files, qj_type type, c
   };
   text_ = open(values_, files.values, shape);
   if (type != QJ_MXFP8) return;
-  const auto resolved = [](const std::string& path) {
-    return std::filesystem::weakly_canonical(std::filesystem::absolute(path));
-  };
-  if (resolved(files.values) == resolved(files.scales))
-    throw std::runtime_error(
-        fmt::format("the codes and their scales would both be written to {}", quote(files.values)));
+  require_distinct({files});
   text_ += " and " + open(scales_, files.scales, scales_shape(shape, layout));
 }
 

@@ -88,6 +88,9 @@ class ActivationReader {
   qj_scale_layout layout_;
 };
 
+/// Throws if two of the files are one.
+void require_distinct(const std::vector<ActivationFiles>& outputs);
+
 /// Its files appear only once they are whole.
 class ActivationWriter {
  public:

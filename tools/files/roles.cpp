@@ -91,6 +91,17 @@ bool is_down(const Tensor& tensor) {
   return role.starts_with("ffn_down") || role == "down_proj" || role == "w2";
 }
 
+std::vector<const Tensor*> with_siblings(const Model& model, const Tensor& tensor) {
+  std::vector<const Tensor*> all{&tensor};
+  const bool is_gguf = role_of(tensor) == "attn_q";
+  if (!is_gguf && !tensor.name.ends_with("self_attn.q_proj.weight")) return all;
+  for (const char* role : {is_gguf ? "attn_k" : "k_proj", is_gguf ? "attn_v" : "v_proj"}) {
+    const Tensor* other = beside(model, tensor, role, kWeight);
+    if (other != nullptr && other->dim(0) == tensor.dim(0) && !why_skipped(model, *other)) all.push_back(other);
+  }
+  return all;
+}
+
 const Tensor* up_of(const Model& model, const Tensor& gate) {
   const std::string_view role = role_of(gate);
   const Tensor* up = nullptr;

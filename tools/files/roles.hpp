@@ -21,6 +21,8 @@ bool is_experts(const Tensor& tensor);
 /// Whether it is the last matrix of a feed-forward block.
 bool is_down(const Tensor& tensor);
 
+/// The tensor, and if it is a layer's Q, the K and V that read the same input.
+std::vector<const Tensor*> with_siblings(const Model& model, const Tensor& tensor);
 /// The up tensor that goes with a gate, or null.
 const Tensor* up_of(const Model& model, const Tensor& gate);
 /// Whether it holds a gate's rows and then the up rows.

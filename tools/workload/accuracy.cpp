@@ -68,10 +68,27 @@ Verdict compare_bytes(const Poisoned& result, const std::vector<std::byte>& expe
   return {.fault = result.overrun() ? kOverrun : ""};
 }
 
+/// The first that failed, or else the least accurate.
+Verdict judge_outputs(const std::vector<Reference::Errors>& outputs, double plain_limit) {
+  Verdict worst;
+  for (std::size_t i = 0; i < outputs.size() && worst.fault.empty(); ++i) {
+    Verdict own{outputs[i].nmse(), plain_limit * outputs[i].gain(), outputs[i].fault};
+    if (own.fault.empty() && own.nmse > own.limit) own.fault = "the error is over the limit";
+    if (!own.fault.empty() && outputs.size() > 1) own.fault = fmt::format("in output {}, {}", i, own.fault);
+    if (!own.fault.empty() || own.nmse >= worst.nmse) worst = own;
+  }
+  return worst;
+}
+
 }  // namespace
 
 Verifier::Verifier(quantjit::Device device, const Group& group, const std::vector<std::span<const std::byte>>& rows)
-    : device_(std::move(device)), group_(group), reference_(group.projection, rows) {
+    : device_(std::move(device)), group_(group) {
+  if (group.projection.siblings.empty())
+    references_.emplace_back(group.projection, rows);
+  else
+    for (const Projection& own : group.projection.each_alone())
+      references_.emplace_back(own, std::vector{rows.at(references_.size())});
   const std::vector<Matrix> matrices = group.projection.matrices();
   for (std::size_t i = 0; i < matrices.size(); ++i) {
     unpacked_.push_back(upload_rows(device_, rows.at(i), matrices[i].extent()));
@@ -94,7 +111,7 @@ Verdict Verifier::verify(const Case& one) {
   if (one.problem.operation == QJ_QUANTIZE) return verify_quantize(one);
   if (one.problem.operation != QJ_DEQUANTIZE) return verify_round_trip(one);
 
-  const std::vector<std::int32_t>& decoded = reference_.first_matrix().rows();
+  const std::vector<std::int32_t>& decoded = references_.front().first_matrix().rows();
   std::vector<std::int32_t> rows(decoded.rbegin(), decoded.rend());
   rows.insert(rows.end(), {-1, static_cast<std::int32_t>(one.problem.n), 0});
   const Verdict chosen = verify_dequantize(one, rows);
@@ -106,15 +123,19 @@ Verdict Verifier::verify_matmul(const Case& one) {
   const quantjit::Problem& problem = one.problem;
   const Projection& projection = group_.projection;
   const MatmulExtents extents(projection, problem, one.tokens);
-  const Extent output = projection.output(problem, one.tokens);
   const double plain_limit = nmse_limit(problem, one.plan_text());
-  Reference::Errors errors;
+  std::vector<Reference::Errors> errors(references_.size());
   const std::int64_t enough_tokens = projection.uses.empty() ? 1 : kEnoughTrainedTokens;
   for (std::int64_t first = 0; first < kTokenPeriod; first += one.tokens) {
-    if (first >= enough_tokens && errors.compared >= kEnoughOutputs) break;
+    if (first >= enough_tokens && std::ranges::min(errors, {}, &Reference::Errors::compared).compared >= kEnoughOutputs)
+      break;
     const quantjit::Buffer x =
         upload_rows(device_, tokens(problem.input), projection.input(problem, one.tokens), first);
-    const Poisoned y(device_, output.bytes());
+    std::vector<Poisoned> ys;
+    for (const Extent& output : extents.outputs()) ys.emplace_back(device_, output.bytes());
+    std::vector<qj_sibling_args> siblings;
+    for (std::size_t i = 1; i < ys.size(); ++i)
+      siblings.push_back(extents.sibling(i, weights(one)[i].data(), ys[i].data()));
     const Poisoned workspace(device_, one.kernel.workspace_bytes(one.tokens));
     const Routes routes = skewed_routes(projection, one.tokens, first);
     const DeviceRoutes on_device(device_, projection, routes);
@@ -123,15 +144,17 @@ Verdict Verifier::verify_matmul(const Case& one) {
         .workspace = workspace.data(),
         .workspace_bytes = workspace.size(),
         .clamp = problem.activation == QJ_SWIGLU_CLAMPED ? &kCheckedClamp : nullptr,
+        .siblings = siblings.data(),
     };
-    const std::byte* const up = weights(one).size() > 1 ? weights(one).back().data() : nullptr;
-    one.kernel.matmul(extents.add_to(on_device.add_to(args), {weights(one).front().data(), up, x.data(), y.data()}));
-    reference_.compare(problem, download(y, output, errors.fault), first, routes, plain_limit, errors);
-    if (workspace.overrun()) errors.fault = kOverrun;
+    const std::byte* const up = weights(one).size() > ys.size() ? weights(one).back().data() : nullptr;
+    one.kernel.matmul(
+        extents.add_to(on_device.add_to(args), {weights(one).front().data(), up, x.data(), ys[0].data()}));
+    for (std::size_t i = 0; i < ys.size(); ++i)
+      references_[i].compare(problem, download(ys[i], extents.outputs()[i], errors[i].fault), first, routes,
+                             plain_limit, errors[i]);
+    if (workspace.overrun()) errors[0].fault = kOverrun;
   }
-  const double limit = plain_limit * errors.gain();
-  if (errors.fault.empty() && errors.nmse() > limit) errors.fault = "the error is over the limit";
-  return {errors.nmse(), limit, errors.fault};
+  return judge_outputs(errors, plain_limit);
 }
 
 Verdict Verifier::verify_dequantize(const Case& one, const std::vector<std::int32_t>& chosen_rows) {
@@ -153,7 +176,8 @@ Verdict Verifier::verify_dequantize(const Case& one, const std::vector<std::int3
   std::map<const float*, std::vector<float>> rounded;  // repeating rows are rounded once
   for (std::int64_t i = 0; i < count; ++i) {
     const std::int64_t row = chosen_rows.empty() ? i : chosen_rows[i];
-    const std::span<const float> exact = row < 0 || row >= problem.n ? zeros : reference_.first_matrix().weights(row);
+    const std::span<const float> exact =
+        row < 0 || row >= problem.n ? zeros : references_.front().first_matrix().weights(row);
     std::vector<float>& expected = rounded[exact.data()];
     if (expected.empty()) expected = load_floats(problem.output, store_floats(problem.output, exact));
     if (load_floats(problem.output, std::span(found).subspan(i * row_bytes, row_bytes)) != expected)

@@ -38,7 +38,7 @@ class Verifier {
 
   quantjit::Device device_;
   const Group& group_;
-  Reference reference_;
+  std::vector<Reference> references_;       // one for each output
   std::vector<quantjit::Buffer> unpacked_;  // each of the projection's matrices
   std::vector<quantjit::Buffer> packed_;
   std::map<qj_type, std::vector<std::byte>> tokens_;

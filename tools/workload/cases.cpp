@@ -32,15 +32,15 @@ void require_room(const Projection& projection, const Case& one, std::string_vie
   const quantjit::Problem& problem = one.problem;
   if (one.tokens > projection.max_tokens())
     throw std::runtime_error(
-        fmt::format("{} takes at most {} tokens", projection.shape.text(), projection.max_tokens()));
-  const std::size_t needed = projection.bytes() * (one.needs_packing() ? 2 : 1) +
-                             projection.input(problem, one.tokens).bytes() +
-                             projection.output(problem, one.tokens).bytes();
+        fmt::format("{} takes at most {} tokens", projection.shape_text(), projection.max_tokens()));
+  std::size_t needed =
+      projection.bytes() * (one.needs_packing() ? 2 : 1) + projection.input(problem, one.tokens).bytes();
+  for (const Projection& own : projection.each_alone()) needed += own.output(problem, one.tokens).bytes();
   if (needed > free)
     throw std::runtime_error(fmt::format(
         "{} at {} needs {} of memory, and {} has {} free; use fewer tokens or a "
         "smaller shape, or stop other programs there",
-        projection.shape.text(), count_text(one.tokens, "token"), size_text(needed), device, size_text(free)));
+        projection.shape_text(), count_text(one.tokens, "token"), size_text(needed), device, size_text(free)));
 }
 
 /// The distinct problems of all the cases, and which of them each kernel is to be.

@@ -121,7 +121,8 @@ quantjit::Buffer quantize_rows(const quantjit::Device& device, const quantjit::K
 }
 
 MatmulExtents::MatmulExtents(const Projection& projection, const quantjit::Problem& problem, std::int64_t tokens)
-    : tokens_(tokens), x_(projection.input(problem, tokens)), y_(projection.output(problem, tokens)) {
+    : tokens_(tokens), x_(projection.input(problem, tokens)) {
+  for (const Projection& own : projection.each_alone()) outputs_.push_back(own.output(problem, tokens));
   if (problem.layout == QJ_UNPACKED) std::ranges::transform(projection.matrices(), weights_.begin(), &Matrix::extent);
 }
 
@@ -130,7 +131,14 @@ quantjit::MatmulArgs MatmulExtents::add_to(quantjit::MatmulArgs args, const Arra
   args.weights = arrays.weights, args.weight_scales = weights_[0].scales_in(arrays.weights);
   args.up_weights = arrays.up_weights, args.up_scales = weights_[1].scales_in(arrays.up_weights);
   args.x = arrays.x, args.x_scales = x_.scales_in(arrays.x);
-  args.y = arrays.y, args.y_scales = y_.scales_in(arrays.y);
+  args.y = arrays.y, args.y_scales = outputs_[0].scales_in(arrays.y);
+  return args;
+}
+
+qj_sibling_args MatmulExtents::sibling(std::size_t index, const std::byte* weights, std::byte* y) const {
+  qj_sibling_args args{};
+  args.weights = weights, args.weight_scales = weights_.at(index).scales_in(weights);
+  args.y = y, args.y_scales = outputs_.at(index).scales_in(y);
   return args;
 }
 

@@ -81,11 +81,16 @@ class MatmulExtents {
 
   /// With its tokens, arrays and scales filled in.
   [[nodiscard]] quantjit::MatmulArgs add_to(quantjit::MatmulArgs args, const Arrays& arrays) const;
+  /// Those of the sibling whose matrix is the projection's number `index`, from 1 on.
+  [[nodiscard]] qj_sibling_args sibling(std::size_t index, const std::byte* weights, std::byte* y) const;
+  /// The first weight's, then any siblings'.
+  [[nodiscard]] const std::vector<Extent>& outputs() const { return outputs_; }
 
  private:
   std::int64_t tokens_;
-  Extent x_, y_;
-  std::array<Extent, 2> weights_{};  // empty if they are packed
+  Extent x_;
+  std::vector<Extent> outputs_;
+  std::array<Extent, kMostMatrices> weights_{};  // empty if they are packed
 };
 
 }  // namespace qj::tools

@@ -2,6 +2,8 @@
 
 #include <fmt/format.h>
 
+#include <span>
+
 #include "tools/files/roles.hpp"
 #include "tools/floats.hpp"
 
@@ -25,8 +27,15 @@ Extent Matrix::extent() const {
 std::vector<Matrix> Projection::matrices() const {
   std::vector<Matrix> all{{format, shape.k, form.fused_weight ? 2 * shape.n : shape.n, shape.experts}};
   if (gated() && !form.fused_weight) all.push_back({form.up_format.value_or(format), shape.k, shape.n, shape.experts});
+  for (const auto& [own_format, n] : siblings) all.push_back({own_format, shape.k, n});
   for (Matrix& matrix : all)
     if (matrix.format == QJ_FORMAT_MXFP8) matrix.scale_layout = scale_layout;
+  return all;
+}
+
+std::vector<Projection> Projection::each_alone() const {
+  std::vector<Projection> all{{format, shape, form, {}, scale_layout}};
+  for (const auto& [own_format, n] : siblings) all.push_back({own_format, {shape.k, n}, {}, {}, scale_layout});
   return all;
 }
 
@@ -40,8 +49,9 @@ Extent Projection::output(const quantjit::Problem& problem, std::int64_t tokens)
 }
 
 bool Projection::takes(Types types) const {
-  return (types.input != QJ_MXFP8 || shape.k % kCodesPerScale == 0) &&
-         (types.output != QJ_MXFP8 || shape.n % kCodesPerScale == 0);
+  const auto whole = [](std::int64_t width) { return width % kCodesPerScale == 0; };
+  return (types.input != QJ_MXFP8 || whole(shape.k)) &&
+         (types.output != QJ_MXFP8 || (whole(shape.n) && std::ranges::all_of(siblings, whole, &Sibling::n)));
 }
 
 std::size_t Projection::bytes() const {
@@ -51,10 +61,19 @@ std::size_t Projection::bytes() const {
 }
 
 std::string Projection::format_text() const {
-  return type_name(format) + (form.up_format ? "+" + type_name(*form.up_format) : "");
+  std::string text = type_name(format) + (form.up_format ? "+" + type_name(*form.up_format) : "");
+  for (const Sibling& sibling : siblings) text += "+" + type_name(sibling.format);
+  return text;
+}
+
+std::string Projection::shape_text() const {
+  std::string text = shape.text();
+  for (const Sibling& sibling : siblings) text += fmt::format("+{}", sibling.n);
+  return text;
 }
 
 std::string Projection::form_text() const {
+  if (!siblings.empty()) return "siblings";
   return fmt::format("{}{}{}{}", gated() ? kActivationNames.at(form.activation) : "matmul",
                      form.fused_weight ? "+fused-weight" : "", form.per_slot ? "+per-slot" : "",
                      form.combine ? "+combine" : "");
@@ -81,7 +100,8 @@ quantjit::Problem Projection::problem(qj_operation operation, qj_layout layout, 
   if (operation == QJ_DEQUANTIZE) return problem;
   problem.n = shape.n;
   problem.input = types.input;
-  if (form.up_format == QJ_FORMAT_MXFP8) problem.weight_scales = scale_layout;
+  if (std::ranges::count(matrices(), QJ_FORMAT_MXFP8, &Matrix::format) > 0) problem.weight_scales = scale_layout;
+  for (const auto& [own_format, n] : siblings) problem.siblings.push_back({own_format, n});
   if (types.input == QJ_MXFP8) problem.input_scales = scale_layout;
   if (types.output == QJ_MXFP8) problem.output_scales = scale_layout;
   problem.activation = form.activation;
@@ -108,12 +128,17 @@ Projection projection_of(const std::vector<const Tensor*>& tensors, std::int32_t
   form.up_format = tensors.back()->type;
   Projection projection = make_projection(
       first.type, {first.dim(0), form.fused_weight ? first.dim(1) / 2 : first.dim(1), experts, top_k}, form);
+  if (!projection.gated())
+    for (const Tensor* tensor : std::span(tensors).subspan(1))
+      projection.siblings.push_back({tensor->type, tensor->dim(1)});
   projection.uses.push_back(tensors);
   return projection;
 }
 
 std::string names_text(const std::vector<const Tensor*>& tensors) {
-  return tensors.front()->name + (tensors.size() > 1 ? "+" + tensors.back()->name : "");
+  std::string text = tensors.front()->name;
+  for (const Tensor* tensor : std::span(tensors).subspan(1)) text += "+" + tensor->name;
+  return text;
 }
 
 }  // namespace qj::tools

@@ -84,23 +84,36 @@ struct Form {
   auto operator<=>(const Form&) const = default;
 };
 
+/// A further weight on a matmul's input.
+struct Sibling {
+  qj_format format = 0;
+  std::int64_t n = 0;
+
+  auto operator<=>(const Sibling&) const = default;
+};
+
+inline constexpr std::size_t kMostMatrices = 1 + QJ_MAX_SIBLINGS;
+
 struct Projection {
   qj_format format = 0;
   Shape shape;  // n counts outputs, so a fused weight has twice as many rows
   Form form{};
   std::vector<std::vector<const Tensor*>> uses{};   // for each place where a model has it, the tensors of `matrices()`
   qj_scale_layout scale_layout = QJ_SCALES_LINEAR;  // of whatever is MXFP8
+  std::vector<Sibling> siblings{};
 
   [[nodiscard]] bool gated() const { return form.activation != QJ_NOT_GATED; }
   [[nodiscard]] bool routed() const { return shape.experts > 0; }
-  /// One, or the gate and then the up matrix.
+  /// One, and then the up matrix or the siblings.
   [[nodiscard]] std::vector<Matrix> matrices() const;
   [[nodiscard]] std::size_t bytes() const;
+  /// One for each output: itself, or the plain matmuls that siblings would be alone.
+  [[nodiscard]] std::vector<Projection> each_alone() const;
 
   [[nodiscard]] std::int64_t slots(std::int64_t tokens) const { return tokens * std::max(shape.top_k, 1); }
   [[nodiscard]] std::int64_t input_rows(std::int64_t tokens) const { return form.per_slot ? slots(tokens) : tokens; }
   [[nodiscard]] std::int64_t output_rows(std::int64_t tokens) const { return form.combine ? tokens : slots(tokens); }
-  /// Of a matmul or quantize.
+  /// Of a matmul or quantize. With siblings, the output is the first weight's.
   [[nodiscard]] Extent input(const quantjit::Problem& problem, std::int64_t tokens) const;
   [[nodiscard]] Extent output(const quantjit::Problem& problem, std::int64_t tokens) const;
   /// Whether its rows are whole blocks wherever these types are MXFP8.
@@ -108,9 +121,11 @@ struct Projection {
   /// The most that one launch takes.
   [[nodiscard]] std::int64_t max_tokens() const { return kMaxExtent / slots(1); }
 
-  /// "Q4_K", or "Q4_K+Q6_K" for a gate and an up matrix that differ.
+  /// "Q4_K", or "Q4_K+Q6_K" for a gate and an up matrix that differ, or for siblings.
   [[nodiscard]] std::string format_text() const;
-  /// "matmul", "swiglu+fused-weight", "matmul+per-slot+combine"
+  /// The shape's, or "4096x4096+1024+1024" with siblings.
+  [[nodiscard]] std::string shape_text() const;
+  /// "matmul", "siblings", "swiglu+fused-weight", "matmul+per-slot+combine"
   [[nodiscard]] std::string form_text() const;
   /// Those of its first use, and how many more there are.
   [[nodiscard]] std::string tensors_text() const;
@@ -124,7 +139,7 @@ struct Projection {
 /// Drops the parts of a form that do not apply: those of gating without an activation, and of experts without any.
 Projection make_projection(qj_format format, Shape shape, Form form);
 
-/// The projection of a tensor of `experts` matrices, or of a gate and its up tensor, with that one use.
+/// The projection of a tensor of `experts` matrices, of a gate and its up tensor, or of siblings, with that one use.
 Projection projection_of(const std::vector<const Tensor*>& tensors, std::int32_t experts, std::int32_t top_k,
                          Form form);
 

@@ -42,7 +42,8 @@ bool passes(const std::vector<T>& filter, Matches matches) {
   return filter.empty() || std::ranges::any_of(filter, matches);
 }
 
-/// Every way in which an engine may multiply by a tensor: by itself, gated, or with its experts' results combined.
+/// Every way in which an engine may multiply by a tensor: by itself, with its siblings, gated, or with its experts'
+/// results combined.
 std::vector<Projection> projections_from(const Model& model, const Tensor& tensor, const Selection& selection) {
   const bool routed = is_experts(tensor);
   const auto experts = static_cast<std::int32_t>(routed ? tensor.dim(2) : 0);
@@ -52,6 +53,7 @@ std::vector<Projection> projections_from(const Model& model, const Tensor& tenso
     found.push_back(projection_of(tensors, experts, top_k, form));
   };
   add({&tensor}, {.per_slot = is_down(tensor)});
+  if (const std::vector<const Tensor*> all = with_siblings(model, tensor); all.size() > 1) add(all, {});
   if (routed && is_down(tensor)) add({&tensor}, {.per_slot = true, .combine = true});
   // The activations share their kernels, so any one stands for the model's own, which only its architecture implies.
   for (const qj_activation activation : or_default(selection.activations, {QJ_SWIGLU})) {
@@ -63,7 +65,7 @@ std::vector<Projection> projections_from(const Model& model, const Tensor& tenso
 }
 
 void select_from_model(const Selection& selection, const Model& model, Projections& projections) {
-  std::map<std::tuple<qj_format, Shape, Form>, std::size_t> index_of;
+  std::map<std::tuple<qj_format, Shape, Form, std::vector<Sibling>>, std::size_t> index_of;
   for (const Tensor& tensor : model.tensors()) {
     const auto named = [&](const std::string& glob) {
       return glob == tensor.name || fnmatch(glob.c_str(), tensor.name.c_str(), 0) == 0;
@@ -77,7 +79,8 @@ void select_from_model(const Selection& selection, const Model& model, Projectio
     for (const Projection& one : projections_from(model, tensor, selection)) {
       const auto shaped = [&](Shape shape) { return shape == one.shape || shape == Shape{one.shape.k, one.shape.n}; };
       if (!passes(selection.shapes, shaped)) continue;
-      const auto [entry, is_new] = index_of.try_emplace({one.format, one.shape, one.form}, projections.chosen.size());
+      const auto [entry, is_new] =
+          index_of.try_emplace({one.format, one.shape, one.form, one.siblings}, projections.chosen.size());
       if (is_new)
         projections.chosen.push_back(one);
       else
@@ -97,18 +100,20 @@ void select_named(const Selection& selection, Projections& projections) {
     throw std::runtime_error("give a model, or both --format and --shape");
   Form form = selection.form;
   require_experts_for(form, selection.shapes);
+  require_room_for(selection.siblings, selection.shapes);
   for (const qj_format format : or_default(selection.formats, {QJ_FORMAT_MXFP8})) {
     for (const Shape shape : selection.shapes) {
       for (const qj_activation activation : or_default(selection.activations, {QJ_NOT_GATED})) {
         form.activation = activation;
-        const Projection one = make_projection(format, shape, form);
+        Projection one = make_projection(format, shape, form);
+        one.siblings = selection.siblings;
         std::int32_t block = 1;
         for (const Matrix& matrix : one.matrices())
           block = std::lcm(block, quantjit::format_by_id(matrix.format).block_weights);
         if (shape.k % block == 0)
           projections.chosen.push_back(one);
         else
-          projections.skipped.push_back({fmt::format("{} {}", one.format_text(), shape.text()),
+          projections.skipped.push_back({fmt::format("{} {}", one.format_text(), one.shape_text()),
                                          fmt::format("K must be a multiple of {}", block)});
       }
     }
@@ -125,10 +130,10 @@ void apply_scales(const Selection& selection, Projections& projections) {
   for (Projection& one : std::exchange(projections.chosen, {})) {
     if ((quantizes && !one.takes({.input = QJ_MXFP8})) ||
         (multiplies && !std::ranges::all_of(selection.types, [&](Types types) { return one.takes(types); })))
-      projections.skipped.push_back({fmt::format("{} {}", one.format_text(), one.shape.text()),
+      projections.skipped.push_back({fmt::format("{} {}", one.format_text(), one.shape_text()),
                                      "MXFP8 input needs K, and MXFP8 output N, to be a multiple of 32"});
-    const bool scaled = quantizes || std::ranges::any_of(selection.types, is_scaled) || one.format == QJ_FORMAT_MXFP8 ||
-                        one.form.up_format == QJ_FORMAT_MXFP8;
+    const bool scaled = quantizes || std::ranges::any_of(selection.types, is_scaled) ||
+                        std::ranges::count(one.matrices(), QJ_FORMAT_MXFP8, &Matrix::format) > 0;
     for (const qj_scale_layout layout : or_default(selection.scale_layouts, {QJ_SCALES_LINEAR})) {
       one.scale_layout = layout;
       projections.chosen.push_back(one);
@@ -165,6 +170,15 @@ Shape parse_shape(const std::string& text) {
   if (sides[0] * sides[1] * sides[2] > kMaxExtent * kMaxExtent)  // so that a case's bytes fit 64 bits
     throw std::invalid_argument(fmt::format("{} has more weights than any memory holds", quote(text)));
   return {sides[0], sides[1], static_cast<std::int32_t>(sides[2]), static_cast<std::int32_t>(sides[3])};
+}
+
+Sibling parse_sibling(const std::string& text) {
+  const std::size_t colon = text.find(':');
+  const std::int64_t n = colon == std::string::npos ? 0 : parse_extent(std::string_view(text).substr(colon + 1));
+  if (n == 0)
+    throw std::invalid_argument(
+        fmt::format("{} is not FORMAT:N, such as Q6_K:1024, with N from 1 to {}", quote(text), kMaxExtent));
+  return {parse_format(text.substr(0, colon)), n};
 }
 
 qj_type parse_type(const std::string& text) { return parse_name<qj_type>(text, kTypeNames); }
@@ -206,6 +220,13 @@ void require_experts_for(const Form& form, const std::vector<Shape>& shapes) {
     throw std::runtime_error("--per-slot and --combine need a shape with experts, such as 768x2048x128x8");
 }
 
+void require_room_for(const std::vector<Sibling>& siblings, const std::vector<Shape>& shapes) {
+  if (siblings.size() > QJ_MAX_SIBLINGS)
+    throw std::runtime_error(fmt::format("--siblings takes at most {} weights", int{QJ_MAX_SIBLINGS}));
+  if (!siblings.empty() && std::ranges::any_of(shapes, [](Shape shape) { return shape.experts > 0; }))
+    throw std::runtime_error("--siblings needs a shape with no experts");
+}
+
 std::vector<Projection> projections_of(const Model& model) {
   Projections projections;
   select_from_model({}, model, projections);
@@ -236,6 +257,7 @@ void report_skipped(const std::vector<Skipped>& skipped) {
 std::vector<quantjit::Problem> problems_of(const Projection& projection, qj_operation operation,
                                            const Selection& selection) {
   if (operation == QJ_DEQUANTIZE && projection.routed()) return {};
+  if (operation != QJ_MATMUL && !projection.siblings.empty()) return {};
   // A model has each tensor in a plain projection too, which is enough to convert it.
   if (operation != QJ_MATMUL && !projection.uses.empty() && (projection.gated() || projection.form.combine)) return {};
   std::vector<quantjit::Problem> problems;

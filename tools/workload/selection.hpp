@@ -20,7 +20,8 @@ inline constexpr std::array<std::string_view, 2> kLayoutNames{"unpacked", "packe
 qj_format parse_format(const std::string& text);
 Shape parse_shape(
     const std::string& text);  // "4096x12288", or "2048x768x128x8" with experts and how many each token uses
-Types parse_types(const std::string& text);  // "f16", or "f16:f32" for input and output
+Types parse_types(const std::string& text);      // "f16", or "f16:f32" for input and output
+Sibling parse_sibling(const std::string& text);  // "Q6_K:1024"
 qj_type parse_type(const std::string& text);
 qj_layout parse_layout(const std::string& text);
 qj_scale_layout parse_scale_layout(const std::string& text);
@@ -33,8 +34,11 @@ qj_clamp parse_clamp(const std::string& text);  // "7,1.702,1"
 /// Throws if the form is only for experts, and no shape has any.
 void require_experts_for(const Form& form, const std::vector<Shape>& shapes);
 
+/// Throws if there are siblings, and too many of them or a shape with experts.
+void require_room_for(const std::vector<Sibling>& siblings, const std::vector<Shape>& shapes);
+
 /// With a model, `formats` and `shapes` filter its projections, and `activations` gate those that it gates. Without
-/// one, they name the projections, with `form`.
+/// one, they name the projections, with `form` and `siblings`.
 struct Selection {
   std::string model;
   std::vector<std::string> tensors;  // glob patterns; empty for all
@@ -42,6 +46,7 @@ struct Selection {
   std::vector<Shape> shapes;
   std::vector<qj_activation> activations;
   Form form;  // but for its activation
+  std::vector<Sibling> siblings;
   std::vector<qj_operation> operations;
   std::vector<qj_layout> layouts;
   std::vector<Types> types;
