@@ -80,7 +80,7 @@ Program convert_program(const Problem& problem) {
        .function = "convert<Plan>",
        .arguments = "ConvertArguments",
        .threads = round_up(static_cast<int>(word_at.size()), gpu::kWarpSize),
-       .registers = 128,
+       .registers = tile.scales_apart() > 0 ? 168 : 128,  // each byte may have either of two addresses
        .shared_bytes = gpu::kTileRows * tile.span()});
 }
 
