@@ -212,7 +212,9 @@ class Quantizer {
     const double deviation = kDeviation * draws_.uniform(0.7, 1.3);
     float peak = 0;
     for (float& weight : weights_) {
-      weight = static_cast<float>(deviation * draws_.bell());
+      // The bell's own steps are wider than those of the smallest codes.
+      const double bell = draws_.bell();
+      weight = static_cast<float>(deviation * (bell + draws_.uniform(-1, 1) / kChoices));
       peak = std::max(peak, std::abs(weight));
     }
     const std::uint32_t scale = gpu::block_scale_for(std::bit_cast<std::uint32_t>(peak));
