@@ -24,7 +24,9 @@ template <class Plan, int kHeight = 1>
 class Epilogue {
   static constexpr int kTokens = Plan::kTokens;
   static constexpr bool kScaled = kIsScaled<typename Plan::Out>;
-  static constexpr int kBatch = kScaled && kTokens % 16 == 0 ? 4 : kTokens % 32 == 0 ? 8 : 2;  // of the thread's tokens
+  static constexpr int kBatch = kTokens % 32 == 0 && !kScaled ? 8
+                                : kTokens % 16 == 0           ? 4
+                                                              : 2;  // of the thread's tokens
   static constexpr int kLaneTokens = divide_up(kTokens, kWarpSize);
   static constexpr bool kTrades = Plan::kGated && kHeight == 1;
 

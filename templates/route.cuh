@@ -23,7 +23,7 @@ QJ_DEVICE void route(const RouteArguments& arguments) {
   };
   // A thread has several slots' loads in flight, since one block has too few threads to hide them.
   const auto for_each_slot = [&](auto load, auto visit) {
-    constexpr int kAtOnce = 4;
+    constexpr int kAtOnce = 8;
     for (int first = thread_index(); first < arguments.slots; first += kAtOnce * Plan::kThreads) {
       decltype(load(0)) loaded[kAtOnce];
       QJ_UNROLL

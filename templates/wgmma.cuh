@@ -16,8 +16,8 @@
 namespace qj::gpu {
 
 /// Plan: what Epilogue takes, kNarrowTokens, kGroups (of four consumer warps), kOverlap, kStages and kStageChunks
-/// (of activations), kDepth (of weights), kThreads, kConsumerRegisters (0 leaves every warp with what it has),
-/// kProducerRegisters and kSharedBytes.
+/// (of activations), kLastChunks (of the last k tile, whose other stages are all padding), kDepth (of weights),
+/// kThreads, kConsumerRegisters (0 leaves every warp with what it has), kProducerRegisters and kSharedBytes.
 template <class Weights, class Plan>
 struct Wgmma {
   static constexpr int kWarps = Plan::kGroups * 4;
@@ -43,6 +43,10 @@ struct Wgmma {
   };
 
   QJ_DEVICE static bool is_narrow(const Job& job) { return kBoxes > 1 && job.tokens <= Plan::kNarrowTokens; }
+
+  QJ_DEVICE static bool ends_short(const MatmulArguments& arguments, Segment segment) {
+    return Plan::kLastChunks < kTileChunks && segment.k_end == arguments.schedule.k_tiles();
+  }
 
   /// A warp's weight tiles, through all of its block's segments.
   class WeightSource {
@@ -79,8 +83,10 @@ struct Wgmma {
       const Job job = way.job(segment);
       const int boxes = is_narrow(job) ? 1 : kBoxes;
       await_previous_kernel();
+      const int end =
+          segment.k_end * kTileChunks - (ends_short(arguments, segment) ? kTileChunks - Plan::kLastChunks : 0);
       QJ_NO_UNROLL
-      for (int chunk = segment.k * kTileChunks; chunk < segment.k_end * kTileChunks; chunk += Plan::kStageChunks) {
+      for (int chunk = segment.k * kTileChunks; chunk < end; chunk += Plan::kStageChunks) {
         Barrier& full = shared.full[cursor.stage];
         barrier_wait(shared.free[cursor.stage], cursor.lap ^ 1);
         barrier_arrive_expecting(full, Plan::kStageChunks * boxes * kBoxBytes);
@@ -144,36 +150,44 @@ struct Wgmma {
       QJ_UNROLL
       for (float& sum : sums_) sum = 0;
 
+      const int whole_end = segment.k_end - (ends_short(arguments_, segment) ? 1 : 0);
       QJ_NO_UNROLL
-      for (int k_tile = segment.k; k_tile < segment.k_end; ++k_tile) {
-        ring_.wait(source_);
-        typename Weights::Decoder decoder(ring_.tile(k_tile), shared_.codebook.words());
-        const bool outgrown = any_lane(gain.overflows(decoder.peak()));
-        Float2 correction{};
-        if (outgrown) correction = gain.make_room(decoder.peak());
-        decoder.set_gain(gain.gain());
-        for_each_chunk<kTileChunks>([&](auto chunk) {
-          constexpr int kInStage = decltype(chunk)::kValue % Plan::kStageChunks;
-          Fragment weights[kChunkSteps];
-          decoder.decode(chunk, weights);
-          if (kInStage == 0) barrier_wait(shared_.full[cursor_.stage], cursor_.lap);
-          if constexpr (decltype(chunk)::kValue == 0) {
-            drain();  // by every warp, since a group must wait as one
-            if (outgrown) scale_rows(sums_, correction);
-          }
-          start_chunk<kWidth>(weights, cursor_.stage * Plan::kStageChunks + kInStage);
-          wgmma_wait<kInFlight>();
-          if (kInStage == 0) release(shared_.free[last_stage_]);
-          if (kInStage == Plan::kStageChunks - 1) {
-            last_stage_ = cursor_.stage;
-            cursor_.advance();
-          }
-        });
-        ring_.refill(source_);
+      for (int k_tile = segment.k; k_tile < whole_end; ++k_tile) multiply_tile<kWidth, kTileChunks>(k_tile, gain);
+      if (whole_end < segment.k_end) {
+        drain();
+        multiply_tile<kWidth, Plan::kLastChunks>(whole_end, gain);
       }
 
       drain();
       scale_rows(sums_, gain.factor());
+    }
+
+    template <int kWidth, int kChunks>
+    QJ_DEVICE void multiply_tile(int k_tile, Gain& gain) {
+      ring_.wait(source_);
+      typename Weights::Decoder decoder(ring_.tile(k_tile), shared_.codebook.words());
+      const bool outgrown = any_lane(gain.overflows(decoder.peak()));
+      Float2 correction{};
+      if (outgrown) correction = gain.make_room(decoder.peak());
+      decoder.set_gain(gain.gain());
+      for_each_chunk<kChunks>([&](auto chunk) {
+        constexpr int kInStage = decltype(chunk)::kValue % Plan::kStageChunks;
+        Fragment weights[kChunkSteps];
+        decoder.decode(chunk, weights);
+        if (kInStage == 0) barrier_wait(shared_.full[cursor_.stage], cursor_.lap);
+        if constexpr (decltype(chunk)::kValue == 0) {
+          drain();  // by every warp, since a group must wait as one
+          if (outgrown) scale_rows(sums_, correction);
+        }
+        start_chunk<kWidth>(weights, cursor_.stage * Plan::kStageChunks + kInStage);
+        wgmma_wait<kInFlight>();
+        if (kInStage == 0) release(shared_.free[last_stage_]);
+        if (kInStage == Plan::kStageChunks - 1) {
+          last_stage_ = cursor_.stage;
+          cursor_.advance();
+        }
+      });
+      ring_.refill(source_);
     }
 
     template <int kWidth>

@@ -34,8 +34,8 @@ Program route_program(const Problem& problem) {
                    .plan = constants({{"kMostExperts", experts}}),
                    .function = "route<Plan>",
                    .arguments = "RouteArguments",
-                   .threads = 512,
-                   .registers = 40,
+                   .threads = 1024,
+                   .registers = 48,
                    .shared_bytes = (experts + 2) * static_cast<int>(sizeof(int))});
 }
 

@@ -34,6 +34,13 @@ struct Parameters {
   [[nodiscard]] int stage_chunks(const Tile& tile) const {
     return std::min(tile.k() / gpu::kChunkK, std::clamp(128 / tokens, 1, 4));
   }
+  /// Of the last k tile, in whole stages. Leaving out its padding takes registers that the widest tiles lack.
+  [[nodiscard]] int last_chunks(const Workload& workload) const {
+    const int tile_k = workload.tile.k();
+    const int k =
+        wanted_registers() > most_registers() ? tile_k : static_cast<int>(workload.problem.k - 1) % tile_k + 1;
+    return round_up(ceil_div(k, gpu::kChunkK), stage_chunks(workload.tile));
+  }
   /// Whether a warp decodes while its own MMAs run. With enough other warps, the registers are better saved.
   [[nodiscard]] bool overlap() const { return groups <= 2 || (groups == 3 && tokens > 64); }
   /// A consumer's sums, its decoder's state, and all else, with some to spare.
@@ -103,9 +110,11 @@ bool crowded(const Workload& workload, const Parameters& p) {
 Timing timing(const Workload& workload, const Decoder& decoder, const Parameters& p) {
   constexpr double kCrowded = 1200;    // blocks start late if they do not fit beside a staging block
   constexpr double kLoneGroup = 1.03;  // one group alone stalls its fetches whenever it waits
+  const double last = static_cast<double>(p.last_chunks(workload)) * gpu::kChunkK / workload.tile.k();
+  const double done = (workload.k_tiles() - 1 + last) / workload.k_tiles();
   return {.start = 4900 + (crowded(workload, p) ? kCrowded : 0),
-          .unit = unit_clocks(workload, decoder, p, p.tokens),
-          .narrow_unit = unit_clocks(workload, decoder, p, p.narrow_tokens()),
+          .unit = done * unit_clocks(workload, decoder, p, p.tokens),
+          .narrow_unit = done * unit_clocks(workload, decoder, p, p.narrow_tokens()),
           .memory_share = p.groups == 1 ? kLoneGroup : 1,
           .reduce_launch = 2300};
 }
@@ -145,6 +154,7 @@ class WgmmaPlan final : public PersistentPlan {
                                         {"kOverlap", p_.overlap() ? 1 : 0},
                                         {"kStages", rings.stages},
                                         {"kStageChunks", p_.stage_chunks(workload().tile)},
+                                        {"kLastChunks", p_.last_chunks(workload())},
                                         {"kDepth", rings.depth},
                                         {"kConsumerRegisters", uneven ? p_.most_registers() : 0},
                                         {"kProducerRegisters", kProducerRegisters}}),

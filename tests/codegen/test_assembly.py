@@ -47,6 +47,7 @@ INSTRUCTIONS = {
 }
 DENSE = ["--shape", "4096x12288"]
 EXPERTS = ["--shape", "2048x768x128x8"]
+PADDED = ["--shape", "2880x12288"]
 GATED = ["--activation", "swiglu"]
 VARIANTS = {
     "plain": DENSE,
@@ -121,7 +122,9 @@ def select_cases() -> list[Case]:
         if len(meetings - met) >= wanted:
             met |= meetings
             chosen.append(case)
-    return sorted(chosen)
+    # Rows of 2880 end in the middle of a tile, which wgmma then cuts short.
+    padded = itertools.product(["MXFP4", "Q8_0", "Q5_1", "MXFP8"] if FULL else ["MXFP4"], [48, 96, 192])
+    return sorted(chosen + [Case("sm_90a", name, "wgmma with=f16", tokens, "padded") for name, tokens in padded])
 
 
 CASES = select_cases()
@@ -132,7 +135,7 @@ def assemble(case: Case) -> subprocess.CompletedProcess[str]:
     """For a target such as sm_75, NVRTC assembles a cubin too, and the log has the assembler's report."""
     types = ["--input-type", "bf16"] if case.path.endswith("bf16") else []
     tokens = case.tokens * (8 if "experts" in case.variant and "decode" not in case.path else 1)  # to fill their tiles
-    problem = ["--format", case.format, *VARIANTS[case.variant], "--tokens", str(tokens), *types]
+    problem = ["--format", case.format, *VARIANTS.get(case.variant, PADDED), "--tokens", str(tokens), *types]
     return quantjit("emit", *problem, "--plan", case.path, "--target", case.target, "--as", "ptx")
 
 
