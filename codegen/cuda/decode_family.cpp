@@ -96,6 +96,10 @@ class DecodePlan final : public DecodeLoop {
   }
 
   [[nodiscard]] double cost(int tokens, int processors) const override {
+    return cost_among(tokens, processors, workload_.weight_clocks(processors));
+  }
+
+  [[nodiscard]] double cost_among(int tokens, int processors, double weight_clocks) const override {
     // Fitted to an H100.
     constexpr double kStartAndFinish = 1550;
     constexpr double kPerConversion = 24;  // of any warp's k tile of activations
@@ -112,8 +116,7 @@ class DecodePlan final : public DecodeLoop {
     const double per_shared_byte = workload_.problem.packed ? 1.25 : 2;
     const double l2_bytes = conversions * p_.tokens * workload_.tile.k() * bytes_of(workload_.problem.input) +
                             (shared ? per_shared_byte * rows * workload_.k_tiles() * decoder_.tile_bytes : 0);
-    const double feed = overlapped(reads * workload_.weight_clocks(processors),
-                                   waves * l2_bytes / workload_.card.l2_bytes_per_clock, 4);
+    const double feed = overlapped(reads * weight_clocks, waves * l2_bytes / workload_.card.l2_bytes_per_clock, 4);
     return error_price(p_.with) * (overlapped(waves * work, kStartAndFinish + feed, 6) + (grouped() ? kGrouping : 0));
   }
 

@@ -14,6 +14,8 @@ inline constexpr int kMostDecodeWarps = 16;
 class DecodeLoop : public Plan {
  public:
   [[nodiscard]] virtual KernelText kernel_text() const = 0;
+  /// The cost on `processors`, if memory takes `weight_clocks` to deliver all the weights of the launch.
+  [[nodiscard]] virtual double cost_among(int tokens, int processors, double weight_clocks) const = 0;
   [[nodiscard]] Program program() const final { return assemble(kernel_text()); }
 };
 

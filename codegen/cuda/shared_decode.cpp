@@ -64,21 +64,18 @@ Program SharedDecode::program() const {
                    .shared_bytes = all.shared_bytes});
 }
 
-Shares SharedDecode::deal(std::span<const std::size_t> chosen, int tokens, int processors) const {
+SharedDecode::Deal SharedDecode::deal(std::span<const std::size_t> chosen, int tokens, int processors) const {
+  double weight_clocks = 0;  // memory serves all, whatever their shares
+  for (const std::size_t weight : chosen) weight_clocks += weights_[weight].weight_clocks(processors);
   Shares shares{};
   std::array<double, gpu::kMostParts> costs{};
-  const auto give = [&](std::size_t weight) { costs.at(weight) = plans_[weight]->cost(tokens, ++shares.at(weight)); };
+  const auto give = [&](std::size_t weight) {
+    costs.at(weight) = plans_[weight]->cost_among(tokens, ++shares.at(weight), weight_clocks);
+  };
   std::ranges::for_each(chosen, give);
   for (auto given = std::ssize(chosen); given < processors; ++given)
     give(std::ranges::max_element(costs) - costs.begin());
-  return shares;
-}
-
-double SharedDecode::cost(const Shares& shares, int tokens) const {
-  double slowest = 0;
-  for (std::size_t i = 0; i < plans_.size(); ++i)
-    if (shares.at(i) > 0) slowest = std::max(slowest, plans_[i]->cost(tokens, shares.at(i)));
-  return slowest;
+  return {shares, std::ranges::max(costs)};
 }
 
 }  // namespace qj::cuda

@@ -29,9 +29,12 @@ class SharedDecode {
   [[nodiscard]] int loop(std::size_t weight) const { return loops_.at(weight); }
   [[nodiscard]] Program program() const;
 
+  struct Deal {
+    Shares shares;
+    double cost;
+  };
   /// Shares out the multiprocessors among the `chosen` weights, so that the last ends as soon as it can.
-  [[nodiscard]] Shares deal(std::span<const std::size_t> chosen, int tokens, int processors) const;
-  [[nodiscard]] double cost(const Shares& shares, int tokens) const;
+  [[nodiscard]] Deal deal(std::span<const std::size_t> chosen, int tokens, int processors) const;
 
  private:
   SharedDecode(std::span<const Workload> weights, std::vector<std::unique_ptr<const DecodeLoop>> plans);

@@ -50,9 +50,8 @@ SiblingPlanner::SiblingPlanner(const Problem& problem, Target target, const Pref
 void SiblingPlanner::choose_decodes() {
   const int processors = weights_.front().card.typical_processors;
   for (const int tokens : kDecodedTokens) {
-    const SharedDecode& best = *std::ranges::min_element(candidates_, {}, [&](const SharedDecode& decode) {
-      return decode.cost(decode.deal(by_size_, tokens, processors), tokens);
-    });
+    const SharedDecode& best = *std::ranges::min_element(
+        candidates_, {}, [&](const SharedDecode& decode) { return decode.deal(by_size_, tokens, processors).cost; });
     if (std::ranges::count(decodes_, &best) == 0) decodes_.push_back(&best);
   }
 }
@@ -65,8 +64,8 @@ Division SiblingPlanner::choose(int tokens, int processors) const {
   double least = stages ? staged_cost({}, tokens, processors) : std::numeric_limits<double>::infinity();
   for (std::size_t count = stages ? 1 : weights_.size(); count <= weights_.size(); ++count)
     for (int index = 0; index < std::ssize(decodes_); ++index) {
-      const Shares shares = decodes_[index]->deal(std::span(by_size_).first(count), tokens, processors);
-      const double cost = decodes_[index]->cost(shares, tokens) + staged_cost(shares, tokens, processors);
+      const auto [shares, decoding] = decodes_[index]->deal(std::span(by_size_).first(count), tokens, processors);
+      const double cost = decoding + staged_cost(shares, tokens, processors);
       if (cost >= least) continue;
       least = cost;
       best = {index, shares};
@@ -95,7 +94,7 @@ std::vector<std::string> SiblingPlanner::ranked(std::int64_t tokens, int process
   const int planned = static_cast<int>(std::min(tokens, kMostPlannedTokens));
   std::multimap<double, std::string> costed;
   for (const SharedDecode& decode : candidates_)
-    costed.emplace(decode.cost(decode.deal(by_size_, planned, processors), planned), decode.text());
+    costed.emplace(decode.deal(by_size_, planned, processors).cost, decode.text());
   for (const Plan* plan : planners_.at(0)->ranked(planned, processors))
     costed.emplace(staged_cost({}, planned, processors, plan), plan->text());
   std::vector<std::string> texts(costed.size());
