@@ -104,7 +104,7 @@ class DecodePlan final : public DecodeLoop {
     constexpr double kStartAndFinish = 1550;
     constexpr double kPerConversion = 24;  // of any warp's k tile of activations
     constexpr double kPerTokenConverted = 6;
-    constexpr double kGrouping = 1200;
+    constexpr double kGrouping = 2800;
 
     const auto [waves, rows, reads, shared] =
         grouped() ? grouped_load(tokens, processors) : even_load(tokens, processors);
@@ -138,9 +138,11 @@ class DecodePlan final : public DecodeLoop {
   [[nodiscard]] Load even_load(int tokens, int processors) const {
     const gpu::EvenPanels panels = launch(tokens, processors, 1).panels;
     const bool experts = workload_.problem.experts > 0;
+    const Slots slots(workload_.problem, tokens);
     return {.jobs = static_cast<double>(ceil_div(panels.tiles, processors)),
             .rows = panels.row_tiles(0) * band_tiles(),
-            .reads = experts ? panels.token_tiles.value() : 1.0,  // two slots seldom read an expert at the same time
+            .reads = experts ? (slots.experts_above(0) + static_cast<double>(slots.count)) / 2
+                             : 1,  // L2 serves some repeats
             .shared = panels.token_tiles.value() > 1 && !experts};
   }
 
