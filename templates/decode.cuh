@@ -78,8 +78,9 @@ template <class Plan>
 using WarpSums = Float2[Plan::kWarps][Plan::kPanelTiles * kTileSums<Plan>];
 
 /// Adds up the warps' sums of a job, and writes them out. A thread takes a pair of rows, of one token.
-template <class Plan, class Arguments>
-QJ_DEVICE void write_job(const Arguments& arguments, const DecodeJob<Plan::kTokens>& job, const WarpSums<Plan>& sums) {
+template <class Plan, class Arguments, class Jobs>
+QJ_DEVICE void write_job(const Arguments& arguments, const Jobs& jobs, const DecodeJob& job,
+                         const WarpSums<Plan>& sums) {
   constexpr bool kScaled = kIsScaled<typename Plan::Out>;
   constexpr int kRun = kScaled ? kScaledCodes / 2 : 1;  // of one token's pairs, in neighbouring threads
   const int count = job.row_tiles * kTileSums<Plan>;
@@ -99,9 +100,7 @@ QJ_DEVICE void write_job(const Arguments& arguments, const DecodeJob<Plan::kToke
     Float2 result = total(false);
     if constexpr (Plan::kGated)
       result = job.expert < 0 ? result : activate(arguments.gating.formula, result, total(true));
-    int line = job.lines.at[0];
-    QJ_UNROLL
-    for (int other = 1; other < Plan::kTokens; ++other) line = token == other ? job.lines.at[other] : line;
+    const int line = jobs.line(job, token);
     if constexpr (kScaled)
       store_scaled<2>(arguments.y, line, row, {{result.x, result.y}}, line >= 0 && i < count);
     else if (line >= 0)
@@ -142,7 +141,7 @@ QJ_DEVICE void decode(const Arguments& arguments, Crew crew = {block_index(), bl
 
   Jobs jobs(arguments, shared.jobs, crew);
   for (bool first = true; !jobs.done(); first = false) {
-    const DecodeJob<Plan::kTokens> job = jobs.next();
+    const DecodeJob job = jobs.next();
     const int row_tiles = job.row_tiles << Plan::kGated;
     WarpShare<Plan, kTiles> share(arguments.weights, job.expert, job.first_row_tile << Plan::kGated,
                                   job.expert < 0 ? 0 : row_tiles, warp);
@@ -156,7 +155,7 @@ QJ_DEVICE void decode(const Arguments& arguments, Crew crew = {block_index(), bl
     sync_block();  // the codebook is in, and the last job's sums are out
     for (int i = lane; i < row_tiles * kTileSums<Plan>; i += kWarpSize) shared.sums[warp][i] = {};
     sync_warp();
-    Columns columns(shared.columns[warp], arguments.x, job.inputs, lane);
+    Columns columns(shared.columns[warp], arguments.x, jobs.inputs(job), lane);
     await_previous_kernel();
     if (!share.done()) columns.prefetch(share.at().k_tile);
     if (activations_first) ring.fetch_rest(ahead);
@@ -177,7 +176,7 @@ QJ_DEVICE void decode(const Arguments& arguments, Crew crew = {block_index(), bl
     }
 
     sync_block();
-    write_job<Plan>(arguments, job, shared.sums);
+    write_job<Plan>(arguments, jobs, job, shared.sums);
   }
 }
 

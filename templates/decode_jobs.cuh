@@ -14,13 +14,11 @@ struct Crew {
 };
 
 /// A few tiles of the result's rows, for a few tokens.
-template <int kTokens>
 struct DecodeJob {
   int first_row_tile;
   int row_tiles;
   int expert;  // negative if the slots have none
-  TokenRows<kTokens> inputs;
-  TokenRows<kTokens> lines;  // of y; negative where a token only repeats the one before
+  int first;   // token or slot
 };
 
 /// Rows are dealt out in bands of 2^this tiles, so that a block of MXFP8 is one job's.
@@ -38,26 +36,31 @@ class EvenJobs {
 
   [[nodiscard]] QJ_DEVICE bool done() const { return index_ >= arguments_.panels.tiles; }
 
-  QJ_DEVICE DecodeJob<Plan::kTokens> next() {
+  QJ_DEVICE DecodeJob next() {
     const EvenPanels& panels = arguments_.panels;
     const int panel = panels.token_tiles.quotient(index_);
-    const int first_token = panels.token_tiles.remainder(index_) * Plan::kTokens;
+    DecodeJob job{panels.first_row_tile(panel) << kBandShift<Plan>, panels.row_tiles(panel) << kBandShift<Plan>, 0,
+                  panels.token_tiles.remainder(index_) * Plan::kTokens};
     index_ += blocks_;
-    DecodeJob<Plan::kTokens> job{
-        panels.first_row_tile(panel) << kBandShift<Plan>, panels.row_tiles(panel) << kBandShift<Plan>, 0, {}, {}};
     if constexpr (Plan::kExperts) {
-      job.inputs.at[0] = arguments_.routes.slots_per_input.quotient(first_token);
-      job.lines.at[0] = first_token;
       await_previous_kernel();
-      job.expert = arguments_.routes.expert_of(first_token);
-    } else {
-      QJ_UNROLL
-      for (int i = 0; i < Plan::kTokens; ++i) {
-        job.inputs.at[i] = lesser(first_token + i, arguments_.x.tokens - 1);
-        job.lines.at[i] = first_token + i < arguments_.x.tokens ? first_token + i : -1;
-      }
+      job.expert = arguments_.routes.expert_of(job.first);
     }
     return job;
+  }
+
+  /// Tokens past the last repeat it.
+  [[nodiscard]] QJ_DEVICE TokenRows<Plan::kTokens> inputs(const DecodeJob& job) const {
+    if constexpr (Plan::kExperts) return {{arguments_.routes.slots_per_input.quotient(job.first)}};
+    TokenRows<Plan::kTokens> rows;
+    QJ_UNROLL
+    for (int i = 0; i < Plan::kTokens; ++i) rows.at[i] = lesser(job.first + i, arguments_.x.tokens - 1);
+    return rows;
+  }
+
+  /// Of y, or -1 for a token past the last.
+  [[nodiscard]] QJ_DEVICE int line(const DecodeJob& job, int token) const {
+    return Plan::kExperts || job.first + token < arguments_.x.tokens ? job.first + token : -1;
   }
 
  private:
@@ -100,27 +103,32 @@ class GroupedJobs {
     return false;
   }
 
-  QJ_DEVICE DecodeJob<Plan::kTokens> next() {
+  QJ_DEVICE DecodeJob next() {
     constexpr u32 kMostBands = Plan::kPanelTiles >> Plan::kGated >> kBandShift<Plan>;
     const u32 group = at_ / bands();
     const u32 first = at_ - group * bands();
     const u32 count = lesser(lesser(end_ - at_, bands() - first), kMostBands);
     at_ += count;
-    int slot = storage_.leaders[group];
-    DecodeJob<Plan::kTokens> job{static_cast<int>(first << kBandShift<Plan>),
-                                 static_cast<int>(count << kBandShift<Plan>),
-                                 storage_.experts[slot],
-                                 {},
-                                 {}};
-    int before = -1;
+    const int leader = storage_.leaders[group];
+    return {static_cast<int>(first << kBandShift<Plan>), static_cast<int>(count << kBandShift<Plan>),
+            storage_.experts[leader], leader};
+  }
+
+  [[nodiscard]] QJ_DEVICE TokenRows<Plan::kTokens> inputs(const DecodeJob& job) const {
+    TokenRows<Plan::kTokens> rows;
     QJ_UNROLL
-    for (int i = 0; i < Plan::kTokens; ++i) {
-      job.inputs.at[i] = arguments_.routes.slots_per_input.quotient(first_slot_ + slot);
-      job.lines.at[i] = slot != before ? first_slot_ + slot : -1;
-      before = slot;
+    for (int i = 0, slot = job.first; i < Plan::kTokens; ++i, slot = storage_.followers[slot])
+      rows.at[i] = arguments_.routes.slots_per_input.quotient(first_slot_ + slot);
+    return rows;
+  }
+
+  [[nodiscard]] QJ_DEVICE int line(const DecodeJob& job, int token) const {
+    int slot = job.first;
+    for (int i = 0; i < token; ++i) {
+      if (storage_.followers[slot] == slot) return -1;
       slot = storage_.followers[slot];
     }
-    return job;
+    return first_slot_ + slot;
   }
 
  private:

@@ -97,7 +97,7 @@ class Epilogue {
     for (int token = 0; token < kTokens; token += 4 * kBatch) {
       Float2 pairs[kBatch];
       take(pairs, sums, terms, token, lane);
-      put(store, pairs, token, lane % 4 * 2, token_of);
+      put(store, pairs, token, lane % 4 * 2, [](int i) { return token_of(i); });
     }
   }
 
@@ -132,7 +132,7 @@ class Epilogue {
       } else {
         QJ_UNROLL
         for (int i = 0; i < kBatch; ++i) pairs[0][i] = activate(formula, pairs[0][i], pairs[kHeight - 1][i]);
-        put(store, pairs[0], token, lane % 4 * 2, token_of);
+        put(store, pairs[0], token, lane % 4 * 2, [](int i) { return token_of(i); });
       }
     }
   }
