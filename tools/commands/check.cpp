@@ -157,11 +157,15 @@ class Report {
     total_.failures += passed ? 0 : 1;
   }
 
-  void end_group(const Projection& projection) {
+  void end_group(const Group& group) {
+    const Projection& projection = group.projection;
+    const bool quantizes =
+        group.cases.front().problem.operation == QJ_QUANTIZE;  // and does nothing else, as it is last
     if (!each_case_) {
       table_.print({projection.format_text(), projection.shape_text(), std::to_string(group_.cases),
                     error_text(worst_.nmse, worst_), error_text(worst_.limit, worst_),
-                    group_.failures == 0 ? "ok" : "FAILED", projection.form_text(), projection.tensors_text()});
+                    group_.failures == 0 ? "ok" : "FAILED", quantizes ? "quantize" : projection.form_text(),
+                    projection.tensors_text()});
     }
     group_ = {};
     worst_ = {};
@@ -265,7 +269,7 @@ void check(const CheckOptions& options) {
   for (const Group& group : groups) {
     if (group.projection.uses.empty()) verify(device, group, {}, report);
     for (const auto& tensors : group.projection.uses) verify(device, group, tensors, report);
-    report.end_group(group.projection);
+    report.end_group(group);
   }
   report.end();
 }
