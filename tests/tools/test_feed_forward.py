@@ -362,6 +362,7 @@ def test_a_bare_check_has_every_form_on_every_family() -> None:
     forms = {(row["operation"], row["shape"].count("x") > 1) for row in rows}
     assert forms == {
         ("matmul", False),
+        ("siblings", False),
         ("swiglu", False),
         ("geglu+fused-weight", False),
         ("swiglu-clamped+fused-weight", False),
