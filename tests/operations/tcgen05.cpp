@@ -3,6 +3,7 @@
 
 #include "operations/configured.hpp"
 #include "operations/harness/errors.hpp"
+#include "operations/harness/siblings.hpp"
 #include "operations/layers.hpp"
 #include "support/scratch.hpp"
 
@@ -39,6 +40,16 @@ TEST_CASE("tcgen05: a first matmul", "[tcgen05]") {
   // One pair takes four tiles, in more stages than its ring has.
   for (const Prepared& prepared : prepare({gated(scaled(256, 256))}))
     expect_right(LayerTrial(Layer(prepared), {.tokens = 300, .max_blocks = 2}));
+}
+
+TEST_CASE("tcgen05: siblings, one of which it cannot serve", "[tcgen05]") {
+  if (!has_family()) return;
+  Problem problem = linear(scaled(256, 512));
+  problem.siblings = {{format_id("Q8_0"), 40}, {QJ_FORMAT_MXFP8, 256}};
+  for (const Prepared& prepared : prepare({problem})) {
+    const Siblings siblings(prepared);
+    expect_right(SiblingTrial(siblings, with_everything(140)));
+  }
 }
 
 TEST_CASE("tcgen05: every kernel, kind of weights and launch argument", "[tcgen05]") {
