@@ -61,17 +61,17 @@ struct alignas(16) ExpertTile {
   int tokens;
 };
 
+QJ_EVERYWHERE bool is_expert(int id, int experts) { return static_cast<u32>(id) < static_cast<u32>(experts); }
+
 /// A mixture of experts' slots.
 struct Routes {
   const int* ids;
   int experts;
   Divisor slots_per_input;  // for the family that reads x itself; the others get:
   ExpertTile* tiles;
-  int* slots;  // of each position
 
-  [[nodiscard]] QJ_EVERYWHERE bool has(int id) const { return id >= 0 && id < experts; }
   /// Or -1.
-  [[nodiscard]] QJ_EVERYWHERE int expert_of(int slot) const { return has(ids[slot]) ? ids[slot] : -1; }
+  [[nodiscard]] QJ_EVERYWHERE int expert_of(int slot) const { return is_expert(ids[slot], experts) ? ids[slot] : -1; }
 };
 
 /// The decode family groups slots by expert in batches of this many.
@@ -104,7 +104,8 @@ struct MatmulArguments {
 
   alignas(64) Activations x;  // the caller's own, or those staged in the order of lanes, with a chunk's stride in bytes
   Output y;
-  const float* token_factors;  // what undoes each staged token's scaling; null if they are the caller's own
+  const float*
+      token_factors;  // what undoes each staged token's scaling; null if they are the caller's own. Or SlotTags
   PartialSums partial;
   Gating gating;
   Routes routes;

@@ -61,7 +61,7 @@ QJ_DEVICE void combine(const CombineArguments& arguments) {
     for (int slot = 0; slot < Plan::kTopK; ++slot) {
       const Float2 pair = *reinterpret_cast<const Float2*>(sums + i64{slot} * lines.sum_stride);
       const float given = weights[slot];
-      const float weight = static_cast<u32>(ids[slot]) < static_cast<u32>(arguments.experts) ? given : 0;
+      const float weight = is_expert(ids[slot], arguments.experts) ? given : 0;
       total = {fused_multiply_add(weight, pair.x, total.x), fused_multiply_add(weight, pair.y, total.y)};
     }
     return total;

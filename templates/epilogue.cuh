@@ -47,8 +47,10 @@ class Epilogue {
     for (int i = 0; i < kLaneTokens; ++i) {
       const int token = job_.first_token + i * kWarpSize + lane;
       const int end = job_.first_token + job_.tokens;
-      token_factors_[i] = token_factor(arguments.token_factors, token, end);
-      if constexpr (Plan::kExperts) slots_[i] = arguments.routes.slots[lesser(token, end - 1)];
+      if constexpr (Plan::kExperts)
+        tokens_[i] = reinterpret_cast<const u32*>(arguments.token_factors)[lesser(token, end - 1)];
+      else
+        tokens_[i] = bits_of(token_factor(arguments.token_factors, token, end));
     }
   }
 
@@ -182,7 +184,7 @@ class Epilogue {
   /// The line of y for the tile's token `token + own`, of which the first is a constant. The whole warp calls this.
   [[nodiscard]] QJ_DEVICE int line_of(int token, int own) const {
     if constexpr (!Plan::kExperts) return job_.first_token + token + own;
-    return static_cast<int>(shuffle(slots_[token / kWarpSize], token % kWarpSize + own));
+    return SlotTag{shuffle(tokens_[token / kWarpSize], token % kWarpSize + own)}.slot();
   }
 
   [[nodiscard]] QJ_DEVICE int row_of(int own, int lane) const {
@@ -198,7 +200,8 @@ class Epilogue {
     QJ_UNROLL
     for (int i = 0; i < kBatch; ++i) {
       const int first = token / 2 + i / 2 * 4 + i % 2;
-      const float factor = shuffle(token_factors_[token / kWarpSize], token % kWarpSize + token_of(i) + lane % 4 * 2);
+      const u32 bits = shuffle(tokens_[token / kWarpSize], token % kWarpSize + token_of(i) + lane % 4 * 2);
+      const float factor = Plan::kExperts ? SlotTag{bits}.factor() : float_of(bits);
       pairs[i] = terms(Float2{sums[first], sums[first + 2]} * factor);
     }
   }
@@ -223,8 +226,7 @@ class Epilogue {
   Segment segment_;
   Job job_;
   int lane_;
-  float token_factors_[kLaneTokens];
-  u32 slots_[kLaneTokens];
+  u32 tokens_[kLaneTokens];  // the bits of factors, or SlotTags
 };
 
 }  // namespace qj::gpu

@@ -40,9 +40,10 @@ QJ_DEVICE void route(const RouteArguments& arguments) {
   sync_block();
   await_previous_kernel();
 
-  for_each_slot(
-      [&](int slot) { return routes.ids[slot]; },
-      [&](int slot, int id) { arguments.positions[slot] = routes.has(id) ? atomic_add(shared.places[id], 1) : -1; });
+  for_each_slot([&](int slot) { return routes.ids[slot]; },
+                [&](int slot, int id) {
+                  arguments.positions[slot] = is_expert(id, routes.experts) ? atomic_add(shared.places[id], 1) : -1;
+                });
   sync_block();
 
   for_each(routes.experts, [&](int expert) {
@@ -60,9 +61,7 @@ QJ_DEVICE void route(const RouteArguments& arguments) {
   for_each_slot([&](int slot) { return Vector<int, 2>{{routes.ids[slot], arguments.positions[slot]}}; },
                 [&](int slot, const Vector<int, 2>& loaded) {
                   const auto [id, rank] = loaded.at;
-                  if (rank < 0) return;
-                  arguments.positions[slot] = shared.places[id] + rank;
-                  routes.slots[shared.places[id] + rank] = slot;
+                  if (rank >= 0) arguments.positions[slot] = shared.places[id] + rank;
                 });
 }
 

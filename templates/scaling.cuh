@@ -32,6 +32,16 @@ struct TokenScale {
   [[nodiscard]] QJ_DEVICE float gain() const { return divide_by_binade<kExponent>(factor); }
 };
 
+/// With experts, a staged token has this in place of its factor: the factor's exponent above 24 bits of slot. An
+/// epilogue holds several through the main loop, where registers are scarce.
+struct SlotTag {
+  u32 bits;
+
+  QJ_DEVICE static SlotTag of(float factor, int slot) { return {bits_of(factor) << 1 | static_cast<u32>(slot)}; }
+  [[nodiscard]] QJ_DEVICE float factor() const { return float_of(bits >> 1 & 0x7f800000); }
+  [[nodiscard]] QJ_DEVICE int slot() const { return static_cast<int>(bits & 0xffffff); }
+};
+
 /// The factor of a staged token, or of the nearest one. Without `factors`, the caller's own f16 went in unscaled.
 QJ_DEVICE float token_factor(const float* factors, int token, int tokens) {
   return factors != nullptr ? factors[lesser(token, tokens - 1)] : power_of_two(TokenScale::kExponent);

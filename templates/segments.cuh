@@ -26,12 +26,14 @@ class Walk {
   [[nodiscard]] QJ_DEVICE int place() const { return block_index() >> pairing(); }
 
   [[nodiscard]] QJ_DEVICE Segment first() const {
-    return if_routed(arguments_.schedule.first(place(), block_count() >> pairing()));
+    if constexpr (Plan::kExperts) return if_routed(place());
+    return arguments_.schedule.first(place(), block_count() >> pairing());
   }
   [[nodiscard]] QJ_DEVICE Segment after(Segment done) const {
+    if constexpr (Plan::kExperts) return if_routed(done.tile + (block_count() >> pairing()));
     u32 own = place();
     pin(own);  // or the ends of its share are worked out before the main loop, and held in registers
-    return if_routed(arguments_.schedule.after(done, static_cast<int>(own), block_count() >> pairing()));
+    return arguments_.schedule.after(done, static_cast<int>(own), block_count() >> pairing());
   }
 
   /// Of a segment that is not empty.
@@ -47,11 +49,11 @@ class Walk {
   }
 
  private:
-  /// The schedule has as many tiles as any routing could need. Those that this one leaves empty come last.
-  [[nodiscard]] QJ_DEVICE Segment if_routed(Segment segment) const {
-    if constexpr (Plan::kExperts)
-      if (!segment.empty() && job(segment).tokens == 0) return {};
-    return segment;
+  /// Experts' tiles are never split. The schedule has as many as any routing could need, and in its flat order those
+  /// that this one leaves empty come last.
+  [[nodiscard]] QJ_DEVICE Segment if_routed(int tile) const {
+    const Segment whole{tile, 0, arguments_.schedule.k_tiles()};
+    return tile < arguments_.schedule.whole_tiles() && job(whole).tokens > 0 ? whole : Segment{};
   }
 
   const MatmulArguments& arguments_;

@@ -74,8 +74,11 @@ QJ_DEVICE void stage(const StageArguments& arguments) {
           if (round == 0) clear_result(scatter, token * copies + copy, Plan::kThreads);
           continue;
         }
-        if (Operands::kScaled && round == 0 && thread_index() == 0)
-          arguments.token_factors[position] = TokenScale(peak).factor;
+        if ((Operands::kScaled || Plan::kExperts) && round == 0 && thread_index() == 0) {
+          const float factor = Operands::kScaled ? TokenScale(peak).factor : power_of_two(TokenScale::kExponent);
+          reinterpret_cast<u32*>(arguments.token_factors)[position] =
+              Plan::kExperts ? SlotTag::of(factor, token * copies + copy).bits : bits_of(factor);
+        }
         u32 first = first_k(round);
         pin(first);  // or every place is worked out before the loop over tokens, and spilled
         QJ_UNROLL

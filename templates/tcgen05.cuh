@@ -29,6 +29,7 @@ class Tcgen05 {
   static constexpr int kWriterWarps = Tile::kRows / kWarpSize;  // they come first, so that warp w has quarter w
   static constexpr int kFetchWarp = kWriterWarps;
   static constexpr int kMmaWarp = kWriterWarps + 1;
+  static_assert(Plan::kThreads == (kMmaWarp + 1) * kWarpSize);
   static constexpr u16 kBothBlocks = 0b11;
   static constexpr int kStageBytes = 2 * Tile::kBytes + 3 * Tile::kScaleBytes;
 

@@ -188,14 +188,15 @@ std::optional<Parameters> fit_block(const Workload& workload, const Decoder& dec
   const double rings_bytes = std::min(112 << 10, workload.shared_bytes(with) / 2);
   constexpr int kLeastPanel = 4;  // tiles of rows that share each conversion of activations
   const bool asynchronous = workload.architecture.has().async_copies;
+  const bool grouped = workload.problem.experts > 0 && tokens > 1;
   for (const int warps : {kMostDecodeWarps, 12, 8, 4}) {
     // Four tokens' activations take more registers than 16 warps can have, and so does a large tile on its way.
-    const int registers = (tokens < 4 ? 104 : 136) + (asynchronous ? 0 : decoder.tile_bytes / 100);
+    const int registers = (tokens < 4 ? 104 : 136) + (grouped ? 12 : 0) + (asynchronous ? 0 : decoder.tile_bytes / 100);
     if (warps > most_warps || registers * warps * gpu::kWarpSize > kRegistersPerProcessor) continue;
     const int depth =
         asynchronous ? std::max(static_cast<int>(std::lround(rings_bytes / (warps * decoder.tile_bytes))), 2) : 1;
     const int columns_bytes = columns_of(workload, decoder, with, tokens).bytes;
-    const int jobs_bytes = workload.problem.experts > 0 && tokens > 1 ? 7 * gpu::kGroupedSlots : 16;
+    const int jobs_bytes = grouped ? 7 * gpu::kGroupedSlots : 16;
     const int block_bytes = workload.shared_bytes(with) - decoder.codebook_bytes - jobs_bytes;
     const int sums_bytes = block_bytes / warps - ring_bytes(decoder, depth) - columns_bytes;
     const int panel = sums_bytes / (gpu::kTileRows * tokens * static_cast<int>(sizeof(float)));

@@ -77,7 +77,9 @@ bool has_plain_codes(const Format& format, Arithmetic with) {
 /// What a thread holds for one tile of rows besides its sums: a decoded chunk, and its decoder's state.
 int decoding_registers(const Workload& workload, const Engine& engine) {
   const Format& format = *workload.problem.format;
-  const int unpacking = has_plain_codes(format, engine.staging.with) ? 0 : 4;
+  const int unpacking = has_plain_codes(format, engine.staging.with) ? 0
+                        : format.bytes(8) == 8 * sizeof(float)       ? 12
+                                                                     : 4;
   if (engine.bytes()) return (engine.tensor_cores() ? 38 : 66) + (engine.staging.part_k == 16 ? 6 : 0) + unpacking;
   if (!engine.tensor_cores()) return 64;
   // Every float factor of a tile is read at once, to find the gain.

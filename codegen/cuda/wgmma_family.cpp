@@ -24,6 +24,7 @@ struct Parameters {
   int tokens;      // in a tile
   int groups;      // of consumer warps
   bool floats;     // the weights are floats, which take much of L2's time
+  bool experts;    // whose tiles are found through memory
   int blocks = 1;  // that share each tile of activations
 
   [[nodiscard]] int warps() const { return groups * kGroupWarps; }
@@ -52,7 +53,9 @@ struct Parameters {
   [[nodiscard]] int most_registers() const {
     return std::min((registers_for(warps() + kGroupWarps) * (groups + 1) - kProducerRegisters) / groups, 255) / 8 * 8;
   }
-  [[nodiscard]] int launch_registers() const { return std::min(wanted_registers(), registers_for(warps() + 1)); }
+  [[nodiscard]] int launch_registers() const {
+    return std::min(wanted_registers() + (experts ? 8 : 0), registers_for(warps() + 1));
+  }
 };
 
 /// How shared memory is divided between the two rings.
@@ -170,17 +173,18 @@ class WgmmaPlan final : public PersistentPlan {
 };
 
 Plans candidates(const Workload& workload) {
-  constexpr int kSpareRegisters = 24;  // of those wanted, this many can be done without
   const Arithmetic with = workload.arithmetics_for_many_tokens().front();
   const auto decoder = std::make_shared<const Decoder>(decoder_for(workload, with));
   const bool floats = std::holds_alternative<Float>(workload.problem.format->code);
+  // Of those wanted, this many can be done without. Weights of under 5 bits hold fewer.
+  const int spare_registers = decoder->tile_bytes * 8 < 5 * gpu::kTileRows * workload.tile.k() ? 24 : 16;
   Plans plans;
   for (const int tokens : {8, 16, 32, 48, 64, 80, 96, 128, 144, 160, 192, 256})
     for (const int groups : {1, 2, 3, 4}) {
       // These suit counts that scatter about a power of two.
       if ((tokens == 80 || tokens == 144 || tokens == 160) && workload.problem.experts == 0) continue;
-      Parameters shape{.tokens = tokens, .groups = groups, .floats = floats};
-      if (shape.wanted_registers() - kSpareRegisters > shape.most_registers() ||
+      Parameters shape{.tokens = tokens, .groups = groups, .floats = floats, .experts = workload.problem.experts > 0};
+      if (shape.wanted_registers() - spare_registers > shape.most_registers() ||
           Rings(workload, *decoder, shape).stages < 3)
         continue;
       for (; shape.blocks <= shape.most_blocks(); ++shape.blocks)

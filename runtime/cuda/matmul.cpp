@@ -140,7 +140,7 @@ gpu::MatmulArguments Matmul::arguments_of(const gpu::WeightMatrix& weights, cons
   } else if (problem_.gated()) {
     arguments.weights.up_offset = bytes_between(weights.bytes, args.up_weights);
   }
-  arguments.routes = {args.ids, problem_.experts, gpu::Divisor(slots_per_input), nullptr, nullptr};
+  arguments.routes = {args.ids, problem_.experts, gpu::Divisor(slots_per_input), nullptr};
   return arguments;
 }
 
@@ -174,7 +174,6 @@ gpu::Scatter Matmul::sort_slots(gpu::MatmulArguments& arguments, const Route& ro
                                 const qj_matmul_args& args, CUstream stream) const {
   const Slots slots(problem_, args.tokens);
   arguments.routes.tiles = workspace.tiles;
-  arguments.routes.slots = workspace.slots;
   const gpu::RouteArguments routing{.routes = arguments.routes,
                                     .slots = static_cast<int>(slots.count),
                                     .tile_tokens = route.needs.tile_tokens,
@@ -214,7 +213,7 @@ void Matmul::stage(gpu::MatmulArguments& arguments, const Route& route, const qj
       .staged_stride = form.rows() ? static_cast<int>(route.scratch.token_bytes / sizeof(gpu::Half)) : groups,
       .token_factors = workspace.token_factors,
       .scatter = experts ? sort_slots(arguments, route, workspace, args, stream) : gpu::Scatter{}};
-  arguments.token_factors = as_stored ? nullptr : staging.token_factors;
+  arguments.token_factors = as_stored && !experts ? nullptr : staging.token_factors;
   if (form.rows())
     arguments.staged = encode_map(staging.staged, problem_.k, experts ? workspace.staged_tokens : args.tokens,
                                   staging.staged_stride, needs.box_tokens);

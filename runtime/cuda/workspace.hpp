@@ -35,7 +35,6 @@ class Workspace {
     if (problem.experts > 0) {
       tiles = take<gpu::ExpertTile>(routed.most_tiles(8));
       positions = take<int>(routed.count);
-      slots = take<int>(staged_tokens);
     }
     partial_sums = take<gpu::Vector<float, 4>>(scratch.partial_bytes / sizeof(gpu::Vector<float, 4>));
   }
@@ -48,7 +47,6 @@ class Workspace {
   std::byte* staged;
   gpu::ExpertTile* tiles = nullptr;
   int* positions = nullptr;
-  int* slots = nullptr;
   gpu::Vector<float, 4>* partial_sums;
 
  private:

@@ -169,6 +169,8 @@ def test_matmul_keeps_to_its_registers_and_instructions(case: Case, assembled: A
     check_ran(result, case.target)
     check_no_spills(result.stderr)
     assert "Performance Loss" not in result.stderr
+    if case.target in HOPPER + BLACKWELL and not case.format.startswith("IQ"):  # a grid is constant, and may be read so
+        assert "ld.global.nc" not in result.stdout  # such a load may move ahead of the wait for the previous kernel
     assert re.search(INSTRUCTIONS[case.path], result.stdout) is not None
     if case.target in FORBIDDEN:
         assert set(re.findall(FORBIDDEN[case.target], result.stdout)) == set()
