@@ -23,7 +23,7 @@ find_package(LLVM REQUIRED CONFIG HINTS ${llvm_prefixes})
 if(LLVM_VERSION_MAJOR LESS oldest_llvm)
   message(FATAL_ERROR "Found LLVM ${LLVM_PACKAGE_VERSION}; install llvm-${oldest_llvm}-dev, or set LLVM_DIR to a newer one")
 endif()
-llvm_map_components_to_libnames(llvm_libraries orcjit passes nativecodegen)
+llvm_map_components_to_libnames(llvm_libraries linker orcjit passes nativecodegen)
 
 # LLVMSupport names shared libraries: Z3, which nothing here calls, and two compressors, which have static versions.
 find_library(ZLIB_ARCHIVE libz.a REQUIRED)

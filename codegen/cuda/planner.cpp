@@ -29,8 +29,12 @@ Planner::Planner(const Problem& problem, Target target, const Preferences& prefe
     : workload_(new Workload{as_stored(problem, target.architecture), target.architecture, target.card, preferences,
                              Tile(*problem.format, problem.k)}),
       first_(sharing ? sharing->first : nullptr) {
+  const bool wants_tcgen05 = plan_matches(wanted, kTcgen05Name);
+  if (wants_tcgen05 && !kTcgen05Family.supports(*workload_))
+    throw std::invalid_argument(fmt::format(R"(no plan for {} on {} matches "{}"; that family needs {})",
+                                            describe(problem), target.architecture.name, wanted, kTcgen05Needs));
   std::vector families{&kDecodeFamily, &kTiledFamily, &kWgmmaFamily};
-  if (preferences.checked || plan_matches(wanted, kTcgen05Name)) families.push_back(&kTcgen05Family);
+  if (preferences.checked || wants_tcgen05) families.push_back(&kTcgen05Family);
   for (const Family* family : families)
     if (family->supports(*workload_))
       std::ranges::move(family->candidates(*workload_), std::back_inserter(candidates_));

@@ -11,6 +11,10 @@ namespace qj::cuda {
 
 inline constexpr std::string_view kTcgen05Name = "tcgen05";
 extern const Family kTcgen05Family;
+/// What it supports, in words.
+inline constexpr std::string_view kTcgen05Needs =
+    "sm_100a, sm_103a or sm_110a; MXFP8 input; MXFP8 weights that are packed or have 128x4 scales; no experts; "
+    "N a multiple of 256 and K of 128; and sums in f32";
 
 /// It takes the place of staging, for an x that is misaligned or has linear scales.
 Program realign_program();

@@ -14,6 +14,7 @@
 
 #include "runtime/host/compiler.hpp"
 #include "runtime/host/kernel.hpp"
+#include "runtime/host/listing.hpp"
 #include "runtime/host/loader.hpp"
 #include "runtime/library.hpp"
 
@@ -170,9 +171,7 @@ class HostToolchain final : public Toolchain {
     if (problem.operation != Operation::matmul)
       throw std::invalid_argument(
           fmt::format("on the CPU, {} is a plain copy and has no kernel", name_of(problem.operation)));
-    const Plan plan =
-        choose_plan(problem, *target_.isa, tokens_per_matrix(problem, tokens), request.preferences, request.plan);
-    return multiply_program(problem, *target_.isa, plan.family, request.preferences).write();
+    return matmul_listing(request, *target_.isa, tokens);
   }
 
  private:
