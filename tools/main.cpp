@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "tools/commands/commands.hpp"
+#include "tools/options.hpp"
 
 namespace qj::tools {
 namespace {
@@ -169,7 +170,8 @@ void define_run(CLI::App& app) {
   add_value(command, "--input-type", options.input_type, parse_type,
             "Round floats to f16 or bf16 first, or quantize them to mxfp8");
   add_value(command, "--output-type", options.output_type, parse_type, kTypeHelp);
-  add_value(command, "--scales", options.scale_layout, parse_scale_layout, kScalesHelp);
+  add_value(command, "--scales", options.scale_layouts, parse_scale_layouts,
+            "The layout of MXFP8's scales: linear, 128x4, or INPUT:OUTPUT (default: linear)");
   CLI::Option* const activation =
       add_value(command, "--activation", options.form.activation, parse_activation, kActivationHelp);
   add_fused_weight(command, options.form);
@@ -183,7 +185,7 @@ void define_run(CLI::App& app) {
       .add_option("--slot-weights", options.slot_weights,
                   "A .npy file of the ids' shape: add up each token's slots with these weights")
       ->needs("--experts");
-  command.add_flag("--bias", options.bias, "Add the model's NAME.bias to the product with each NAME.weight");
+  command.add_flag("--bias", options.bias, "Add its bias to the product with each tensor that has one");
   add_device(command, options.device);
   add_unpacked(command, options.layout);
 }
@@ -199,7 +201,7 @@ void define_quantize(CLI::App& app) {
 
 void define_emit(CLI::App& app) {
   auto [command, options] = add_command(app, "emit", "Print the code of one kernel", emit);
-  add_value(command, "--format", options.format, parse_format, "The weight format")->required();
+  add_value(command, "--format", options.format, parse_format, "The weight format; quantize needs none");
   add_value(command, "--shape", options.shape, parse_shape, kShapeHelp)->type_name("KxN[xEXPERTSxTOPK]")->required();
   add_value(command, "--activation", options.form.activation, parse_activation, kActivationHelp);
   add_form(command, options.form, options.siblings);

@@ -3,6 +3,7 @@
 import csv
 import io
 import os
+import struct
 import subprocess
 from pathlib import Path
 from typing import Any
@@ -74,3 +75,35 @@ def write_model(
 def run_args(model: Path, tensor: str = "w") -> list[object]:
     files = ["--input", model.with_name("x.npy"), "--output", model.with_name("y.npy")]
     return ["run", model, tensor, *files, "--device", "cpu"]
+
+
+def weights(kind: Type, n: int = N) -> Tensor:
+    if kind in (Type.F32, Type.F16, Type.Q4_0, Type.Q8_0):
+        return gguf.quantize(noise(n, K), kind), kind
+    # The package cannot quantize to the others, so draw arbitrary blocks and keep those of a sensible size.
+    blocks = np.random.default_rng(1).integers(256, size=(100 * n, gguf.GGML_QUANT_SIZES[kind][1]), dtype=np.uint8)
+    with np.errstate(all="ignore"):
+        peaks = np.abs(gguf.dequantize(blocks, kind)).max(axis=1)
+    return blocks[(peaks > 1) & (peaks < 8)][:n], kind
+
+
+def patch(path: Path, old: bytes, new: bytes) -> None:
+    data = path.read_bytes()
+    assert data.count(old) == 1
+    path.write_bytes(data.replace(old, new))
+
+
+def tensor_entry(name: str, kind: int, k: int = K, n: int = N) -> bytes:
+    return name.encode() + struct.pack("<IQQI", 2, k, n, kind)
+
+
+def assert_product(model: Path, x: Array, tensor: Tensor, name: str = "w", **settings: object) -> None:
+    """Runs on the x.npy beside the model, which is written here unless it is there already."""
+    if not model.with_name("x.npy").exists():
+        np.save(model.with_name("x.npy"), x)
+    quantjit(*run_args(model, name), status=0, **settings)
+    y = np.load(model.with_name("y.npy"))
+    expected = np.matmul(x, gguf.dequantize(*tensor).T, dtype=np.float64)
+    assert (y.dtype, y.shape) == (np.float32, expected.shape)
+    limit = INT8_LIMIT if gguf.GGML_QUANT_SIZES[tensor[1]][0] > 1 else FLOAT_LIMIT
+    assert np.sum((y - expected) ** 2) <= limit * np.sum(expected**2)

@@ -114,6 +114,7 @@ def test_run_gates_a_fused_weight_with_its_bias_and_clamp(tmp_path: Path) -> Non
     assert_gives(model, args, clamped(gate, up))
     gate, up = np.hsplit(dense(x, weight) + bias, 2)
     assert_gives(model, [*args, "--bias", "--clamp", "2.5,1,0.25"], clamped(gate, up, 2.5, 1, 0.25))
+    assert_gives(model, [*args, "--bias", "--clamp", "inf,1,0.25"], clamped(gate, up, np.inf, 1, 0.25))
 
 
 @pytest.mark.parametrize("dtype", ["<i4", "<i8", ">i8", "i1", "u1", ">u2", "<u8"])
@@ -209,6 +210,7 @@ def test_run_names_bad_routes(stack: Path, cause: str) -> None:
         ("dense", "--up dense --activation relu", 2, "swiglu-clamped"),
         ("dense", "--up dense --activation swiglu --clamp 7,1,1", 1, "--clamp needs"),
         ("dense", "--up dense --activation swiglu-clamped --clamp 7,1", 2, "LIMIT,ALPHA,OFFSET"),
+        ("dense", "--up dense --activation swiglu-clamped --clamp 7,inf,1", 2, "LIMIT,ALPHA,OFFSET"),
         ("dense", "--experts ids.npy", 1, "has no experts"),
         ("dense", "--bias", 1, "has no bias"),
         ("odd", "--fused-weight --activation swiglu", 1, "odd number of rows"),

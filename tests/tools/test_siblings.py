@@ -43,6 +43,15 @@ def test_run_writes_an_output_for_each_tensor(model: Path, layout: list[str]) ->
         assert np.sum((y - expected) ** 2) <= FLOAT_LIMIT * np.sum(expected**2)
 
 
+def test_run_adds_the_biases_that_there_are(model: Path) -> None:
+    bare = "blk.1.attn_q.weight"
+    quantjit(*run_args(model, [bare, Q], "bq"), "--bias", int8=0)
+    product = np.matmul(noise(2, 5, K), gguf.dequantize(*WEIGHTS[Q]).T, dtype=np.float64)
+    for name, expected in (("b", product), ("q", product + noise(96))):
+        assert np.sum((np.load(model.with_name(f"{name}.npy")) - expected) ** 2) <= FLOAT_LIMIT * np.sum(expected**2)
+    assert "has no bias" in refusal(*run_args(model, [bare, bare], "bq"), "--bias")
+
+
 def test_run_gives_each_tensor_the_mxfp8_that_it_has_alone(model: Path) -> None:
     def scales(names: str) -> list[object]:
         return [word for name in names for word in ("--output-scales", model.with_name(f"{name}.npy"))]

@@ -54,7 +54,7 @@ struct RunOptions {
   std::vector<std::string> output_scales;
   std::optional<qj_type> input_type;
   std::optional<qj_type> output_type;
-  qj_scale_layout scale_layout = QJ_SCALES_LINEAR;
+  ScaleLayouts scale_layouts;
   Form form;  // its gating; the rest follows from the files
   std::optional<qj_clamp> clamp;
   bool bias = false;
@@ -73,7 +73,7 @@ struct QuantizeOptions {
 void quantize(const QuantizeOptions& options);
 
 struct EmitOptions {
-  qj_format format = 0;
+  std::optional<qj_format> format;  // which quantize does without
   Shape shape;
   Form form;
   std::vector<Sibling> siblings;

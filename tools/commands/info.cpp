@@ -1,6 +1,7 @@
 // `quantjit info`: what this machine has, or what a model holds and which GPUs it fits.
 #include <fmt/format.h>
 
+#include <array>
 #include <utility>
 
 #include "tools/commands/commands.hpp"
@@ -21,9 +22,26 @@ std::string device_line(const Json& device) {
   std::string kernels = text_at(device, "target");
   if (kernels.empty()) return text_at(device, "problem");
   if (device.at("is_gpu")) kernels += ", class " + text_at(device, "card_class");
+  if (device.contains("tcgen05")) kernels += ", tcgen05 " + text_at(device, "tcgen05");
   return fmt::format("{}: {} ({}), {}, {} of cache, {} of memory", text_at(device, "name"), text_at(device, "model"),
                      kernels, count_text(device.at("processors"), device.at("is_gpu") ? "multiprocessor" : "thread"),
                      size_text(device.at("cache_bytes")), size_text(device.at("memory_bytes")));
+}
+
+/// Reading a verdict takes a context, so only cards of the generations that have tcgen05 are opened.
+void add_verdicts(const quantjit::Library& library, Json& devices) {
+  constexpr std::array<std::string_view, 4> kVerdictNames{"unavailable", "unchecked", "passed", "failed"};
+  for (Json& device : devices) {
+    const std::string capability = device.value("capability", "");
+    if (device.contains("problem") || !(capability.starts_with("10.") || capability.starts_with("11."))) continue;
+    try {
+      qj_verdict verdict = QJ_NO_CHECK;
+      quantjit::check(qj_family_verdict(quantjit::Device(library, text_at(device, "name")).get(), "tcgen05", &verdict));
+      device["tcgen05"] = kVerdictNames.at(verdict);
+    } catch (const quantjit::Error& error) {
+      device["tcgen05"] = fmt::format("unknown: {}", error.what());
+    }
+  }
 }
 
 /// `found` if the component has a version, and else why it is missing.
@@ -180,7 +198,9 @@ void print_model(const Model& model, const std::vector<Projection>& projections,
 
 void info(const InfoOptions& options) {
   if (options.model.empty()) {
-    const Json machine = Json::parse(open_library().describe());
+    const quantjit::Library library = open_library();
+    Json machine = Json::parse(library.describe());
+    add_verdicts(library, machine.at("devices"));
     options.json ? print_json(machine) : print_machine(machine);
   } else {
     const Model model(options.model);

@@ -19,6 +19,12 @@ std::vector<quantjit::Problem> problems_to_warm(const std::vector<Projection>& p
   // An engine packs its embeddings only if they double as the output matrix.
   Selection lookups = selection;
   lookups.layouts = {QJ_PACKED, QJ_UNPACKED};
+  // MXFP8 input starts as floats, of a type that the options do not say.
+  const auto reads_input = [](qj_operation operation) { return operation == QJ_MATMUL || operation == QJ_QUANTIZE; };
+  Selection floats;
+  floats.types = {{.input = QJ_F32}, {.input = QJ_F16}, {.input = QJ_BF16}};
+  const bool quantizes = std::ranges::count(selection.types, QJ_MXFP8, &Types::input) > 0 &&
+                         std::ranges::any_of(or_default(selection.operations, usual), reads_input);
 
   std::vector<quantjit::Problem> problems;
   const auto add = [&](const std::vector<quantjit::Problem>& more) {
@@ -33,7 +39,14 @@ std::vector<quantjit::Problem> problems_to_warm(const std::vector<Projection>& p
     }
     if (selection.operations.empty() && projection.has_embedding())
       add(problems_of(projection, QJ_DEQUANTIZE, lookups));
+    if (quantizes) add(problems_of(projection.each_alone().front(), QJ_QUANTIZE, floats));
   }
+  // Packing that was not asked for serves only the matmuls.
+  const auto is_incidental = [&](const quantjit::Problem& one) {
+    return one.operation == QJ_PACK && selection.operations.empty();
+  };
+  if (std::ranges::all_of(problems, is_incidental))
+    throw std::runtime_error("there is no matrix that has kernels for the operations and types asked for");
   return problems;
 }
 
@@ -46,7 +59,6 @@ Json counts_json(const qj_prewarm_report& report) {
 void prewarm(const PrewarmOptions& options) {
   const Projections projections = select_projections(options.selection);
   report_skipped(projections.skipped);
-  if (projections.chosen.empty()) fmt::print(stderr, "The model has no matrix that there are kernels for\n");
   const std::vector<quantjit::Problem> problems = problems_to_warm(projections.chosen, options.selection);
   const quantjit::Library library = open_library(options.threads);
   const std::vector<std::string> targets = options.targets.empty() ? detect_targets(library) : options.targets;

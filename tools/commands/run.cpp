@@ -60,7 +60,7 @@ struct Inputs {
   std::optional<NpyFile> slot_weights;
 
   Inputs(const RunOptions& options, const Tensor& tensor)
-      : x({options.input, options.input_scales}, options.scale_layout) {
+      : x({options.input, options.input_scales}, options.scale_layouts.input) {
     const std::int64_t k = tensor.dim(0);
     if (x.shape().empty() || x.shape().back() != k)
       x.values().refuse_shape(fmt::format("{} is {}x{} (KxN) and takes the shape (tokens, {}){}", quote(tensor.name), k,
@@ -142,7 +142,6 @@ struct Operand {
   Operand(const Model& model, const Tensor& tensor, bool with_bias)
       : blocks(host_bytes(tensor, converted)), multipliers(multipliers_of(model, tensor)) {
     if (with_bias) biases = biases_of(model, tensor);
-    if (with_bias && biases.empty()) throw std::runtime_error(fmt::format("{} has no bias", quote(tensor.name)));
   }
 };
 
@@ -179,6 +178,8 @@ void run(const RunOptions& options) {
   std::vector<Operand> operands;
   operands.reserve(tensors.size());
   for (const Tensor* tensor : tensors) operands.emplace_back(model, *tensor, options.bias);
+  if (options.bias && std::ranges::all_of(operands, [](const Operand& one) { return one.biases.empty(); }))
+    throw std::runtime_error(fmt::format("{} has no bias", quote(names_text(tensors))));
   const Inputs inputs(options, *tensors.front());
 
   Form form = options.form;
@@ -186,19 +187,16 @@ void run(const RunOptions& options) {
   form.combine = inputs.slot_weights.has_value();
   const auto experts = static_cast<std::int32_t>(inputs.ids ? tensors.front()->dim(2) : 0);
   Projection projection = projection_of(tensors, experts, inputs.top_k(), form);
-  projection.scale_layout = options.scale_layout;
+  projection.scale_layout = options.scale_layouts.output;
+  projection.input_scale_layout = options.scale_layouts.input;
   const Shape& shape = projection.shape;
-  if (!projection.takes(types))
-    throw std::runtime_error(
-        fmt::format("the matmul is {}, but MXFP8 input needs K, and MXFP8 output N, to be a multiple of 32",
-                    projection.shape_text()));
+  projection.require(types);
   std::vector<std::filesystem::path> read = model.paths();
   read.insert(read.end(), {options.input, options.input_scales, options.experts, options.slot_weights});
   const auto open_outputs = [&] {
     std::deque<ActivationWriter> opened;
     for (const Projection& own : projection.each_alone())
-      opened.emplace_back(files[opened.size()], types.output, inputs.output_shape(own.shape.n), options.scale_layout,
-                          read);
+      opened.emplace_back(files[opened.size()], types.output, inputs.output_shape(own.shape.n), own.scale_layout, read);
     return opened;
   };
   open_outputs();  // fails now, and not after compiling
@@ -227,8 +225,9 @@ void run(const RunOptions& options) {
   const std::int64_t tokens = product_of(inputs.token_shape());
   std::int64_t width = shape.k;
   for (const Projection& own : projection.each_alone()) width += own.shape.n;
-  const std::int64_t batch =
-      batch_tokens(tokens, projection.slots(1) * width, projection.max_tokens(), options.scale_layout);
+  const qj_scale_layout coarser =
+      projection.scale_layout == QJ_SCALES_LINEAR ? projection.input_scales() : projection.scale_layout;
+  const std::int64_t batch = batch_tokens(tokens, projection.slots(1) * width, projection.max_tokens(), coarser);
   const quantjit::Buffer workspace = device.alloc(matmul.workspace_bytes(batch));
   std::deque<ActivationWriter> outputs = open_outputs();
   std::int64_t strays = 0;

@@ -49,10 +49,12 @@ ActivationReader::ActivationReader(const ActivationFiles& files, qj_scale_layout
     values_.refuse_shape("rows of MXFP8 are a multiple of 32");
   const Sides& given = scales_.emplace(files.scales, NpyArray::Kind::bytes).shape();
   const Sides wanted = scales_shape(shape(), layout);
-  // Libraries give tiles various shapes.
-  if (layout == QJ_SCALES_LINEAR ? given != wanted : product_of(given) != wanted.front())
-    scales_->refuse_shape(fmt::format("codes of shape {} have {} scales of shape {}; --scales chooses the layout",
-                                      npy_shape_text(shape()), kScaleLayoutNames.at(layout), npy_shape_text(wanted)));
+  // Whole tiles are as many bytes as linear scales, so only the shape tells them apart.
+  if (given != wanted)
+    scales_->refuse_shape(
+        fmt::format("codes of shape {} have {} scales of shape {}; tiles are saved flat, and --scales INPUT:OUTPUT "
+                    "chooses the layouts",
+                    npy_shape_text(shape()), kScaleLayoutNames.at(layout), npy_shape_text(wanted)));
 }
 
 std::vector<std::byte> ActivationReader::read(std::int64_t first_row, std::int64_t rows, qj_type type) const {

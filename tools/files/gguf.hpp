@@ -29,6 +29,7 @@ struct Tensor {
       rest{};                   // what follows `data`: those of further experts, and then MXFP8's scales
   std::string other_type{};     // the name of a type that has no kernels
   std::string other_details{};  // what keeps it from being one that has
+  std::string fault{};          // why its bytes would be misread, if they would
 
   /// 1 past the last, as in ggml.
   [[nodiscard]] std::int64_t dim(std::size_t axis) const { return axis < dims.size() ? dims[axis] : 1; }

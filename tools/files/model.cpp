@@ -32,6 +32,9 @@ auto parse_named(const std::filesystem::path& path, std::span<const std::byte> f
 }  // namespace
 
 Model::Model(const std::filesystem::path& path) {
+  if (std::filesystem::is_directory(path) || path.string().ends_with(".index.json"))
+    throw std::runtime_error(fmt::format(
+        "{}: name one of the model's .safetensors or .gguf files; any shard brings the others", quote(path.string())));
   const std::span<const std::byte> file = map(path);
   if (is_safetensors(file))
     open_checkpoint(path, file);
@@ -65,9 +68,11 @@ void Model::open_checkpoint(const std::filesystem::path& path, std::span<const s
   for (const std::filesystem::path& other : shards.others)
     std::ranges::move(parse_named(other, map(other), parse_safetensors), std::back_inserter(tensors_));
   pair_scales(tensors_);
-  // A shard that is not here may hold the last experts of any layer.
-  if (shards.complete) single_experts_ = stack_experts(tensors_);
-  if (!single_experts_.empty()) experts_used_ = experts_used_beside(path);
+  const Config config = config_beside(path);
+  experts_used_ = config.experts_used;
+  config_fault_ = config.fault;
+  mark_foreign_experts(tensors_, config);
+  single_experts_ = stack_experts(tensors_, shards);
 }
 
 void Model::open_shards(const std::filesystem::path& path, const Gguf& given) {

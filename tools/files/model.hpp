@@ -25,6 +25,8 @@ class Model {
   [[nodiscard]] const std::vector<std::filesystem::path>& paths() const { return paths_; }
   /// How many experts each token uses; 0 if the model does not say.
   [[nodiscard]] std::uint64_t experts_used() const { return experts_used_; }
+  /// Why a config.json could not say so, if there is one that cannot be read.
+  [[nodiscard]] const std::string& config_fault() const { return config_fault_; }
   /// Null if there is no such tensor.
   [[nodiscard]] const Tensor* lookup(std::string_view name) const;
   /// Throws if there is none.
@@ -42,6 +44,7 @@ class Model {
   std::vector<Tensor> single_experts_;  // of the stacks among those, which only a lookup finds
   std::unordered_map<std::string_view, const Tensor*> by_name_;
   std::uint64_t experts_used_ = 0;
+  std::string config_fault_;
 };
 
 /// The tensor's bytes as the reference decoder takes them. They are in `storage` if they had to be converted or joined.

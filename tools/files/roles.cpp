@@ -25,10 +25,13 @@ std::string_view role_of(const Tensor& tensor) {
   return name.substr(name.rfind('.') + 1);
 }
 
+/// Hugging Face's experts, where they are one tensor, have none.
+std::string_view ending_of(const Tensor& tensor) { return tensor.name.ends_with(kWeight) ? kWeight : ""; }
+
 /// The tensor of that role and ending in the same layer, or null.
 const Tensor* beside(const Model& model, const Tensor& tensor, std::string_view role, std::string_view ending) {
-  if (!tensor.name.ends_with(kWeight)) return nullptr;
-  const std::size_t layer = tensor.name.size() - kWeight.size() - role_of(tensor).size();
+  if (ending_of(tensor).empty() && !is_experts(tensor)) return nullptr;
+  const std::size_t layer = tensor.name.size() - ending_of(tensor).size() - role_of(tensor).size();
   return model.lookup(fmt::format("{}{}{}", tensor.name.substr(0, layer), role, ending));
 }
 
@@ -50,6 +53,7 @@ std::optional<std::string> why_no_kernel(const Tensor& tensor) {
   if (tensor.type == kNoFormat)
     return fmt::format("no kernels for {}{}{}", tensor.other_type, tensor.other_details.empty() ? "" : " ",
                        tensor.other_details);
+  if (!tensor.fault.empty()) return tensor.fault;
   // ggml drops trailing dimensions of 1, which makes the one-row router of a shared expert look like a vector.
   if (dims.empty() || (dims.size() == 1 && !role_of(tensor).starts_with("ffn_gate_inp"))) return "not a matrix";
   if (tensor.data.empty()) return "empty";
@@ -64,10 +68,13 @@ std::optional<std::string> why_skipped(const Model& model, const Tensor& tensor)
   // Parameters with two dimensions that llama.cpp applies element by element, or as a convolution.
   const std::string_view role = role_of(tensor);
   if (role == "bias" || role == "conv" || role == "ssm_a" || role == "ssm_d" || role.ends_with("_norm") ||
-      role.starts_with("weight_scale") || role.find("conv1d") != std::string_view::npos)
+      role.ends_with("_bias") || role.starts_with("weight_scale") ||
+      role.find("_proj_scale") != std::string_view::npos || role.find("conv1d") != std::string_view::npos)
     return "not the weights of a matmul";
   // Latent attention has a matrix for each head.
   if (!is_experts(tensor) && tensor.dim(2) > 1) return "a stack of matrices that are not experts";
+  if (is_experts(tensor) && !model.config_fault().empty())
+    return "experts, but num_experts_per_tok cannot be read: " + model.config_fault();
   if (is_experts(tensor) && (model.experts_used() == 0 || model.experts_used() > QJ_MAX_TOP_K))
     return fmt::format("experts, but the model has no expert_used_count from 1 to {}, nor such a num_experts_per_tok",
                        int{QJ_MAX_TOP_K});
@@ -83,7 +90,7 @@ bool is_embedding(const Tensor& tensor) {
 bool is_experts(const Tensor& tensor) {
   const std::string_view role = role_of(tensor);
   return role.ends_with("_exps") || role.ends_with("_chexps") ||
-         tensor.name.ends_with(fmt::format(".experts.{}{}", role, kWeight));
+         (tensor.dims.size() > 2 && tensor.name.ends_with(fmt::format(".experts.{}{}", role, ending_of(tensor))));
 }
 
 bool is_down(const Tensor& tensor) {
@@ -135,7 +142,9 @@ std::vector<float> multipliers_of(const Model& model, const Tensor& tensor) {
 
 std::vector<float> biases_of(const Model& model, const Tensor& tensor) {
   const Tensor* bias = beside(model, tensor, role_of(tensor), ".bias");
+  if (bias == nullptr) bias = beside(model, tensor, role_of(tensor), "_bias");
   if (bias == nullptr) return {};
+  if (!bias->fault.empty()) throw std::runtime_error(fmt::format("cannot add {}: {}", quote(bias->name), bias->fault));
   if (bias->type == kNoFormat || bias->data.empty() || bias->dim(0) != tensor.dim(1) ||
       elements_of(*bias) != tensor.dim(1) * tensor.dim(2))
     throw std::runtime_error(fmt::format("{} is {} {}, and must have one float for each row of {} to be its bias",

@@ -36,7 +36,7 @@ Json parse_json(std::string_view text, std::string_view what) {
   if (std::cmp_greater(std::ranges::count_if(text, [](char c) { return c == '{' || c == '['; }), 3 * kMaxTensors + 2))
     throw std::runtime_error(fmt::format("{} passes the limit of {} tensors", what, kMaxTensors));
   Json json = Json::parse(text, nullptr, false);
-  if (!json.is_object()) throw std::runtime_error(fmt::format("{} is damaged: it is not a JSON object", what));
+  if (!json.is_object()) throw std::runtime_error(fmt::format("{} is not a JSON object", what));
   return json;
 }
 
@@ -111,6 +111,34 @@ std::optional<Numbered> split_number(const std::string& name, std::size_t at) {
   return found;
 }
 
+using Experts = std::map<std::uint64_t, const Tensor*>;
+
+/// Empty if they are numbered from 0 to `last`, and all are like `usual`.
+std::string why_no_stack(const Experts& experts, const Tensor& usual, std::uint64_t last) {
+  const auto text = [](const Tensor& one) {
+    return fmt::format("{} {}{}{}", type_name(one), shape_text(one.dims), one.other_details.empty() ? "" : " ",
+                       one.other_details);
+  };
+  for (std::uint64_t number = 0; number <= last; ++number) {
+    const auto found = experts.find(number);
+    if (found == experts.end()) return fmt::format("expert {} is missing", number);
+    if (const Tensor& one = *found->second; one.type != usual.type || one.dims != usual.dims)
+      return fmt::format("expert {} is {}, and another is {}", number, text(one), text(usual));
+  }
+  return {};
+}
+
+/// Most of transformers' models store gate_up_proj as (E, 2N, K) and down_proj as (E, K, N). gpt-oss, Llama 4 and
+/// Qwen3-VL swap the last two sides. Either tensor alone could be either way, but the pair cannot.
+std::string why_foreign(const Tensor* gate_up, const Tensor* down, bool is_linear) {
+  if (gate_up != nullptr && down != nullptr) {
+    if (gate_up->dim(0) == down->dim(1) && gate_up->dim(1) == 2 * down->dim(0)) return {};
+    if (gate_up->dim(1) == down->dim(0) && gate_up->dim(0) == 2 * down->dim(1))
+      return "experts stored transposed, as (experts, inputs, outputs)";
+  }
+  return is_linear ? "" : "experts that may be stored transposed; only a matching gate_up_proj and down_proj can tell";
+}
+
 }  // namespace
 
 bool is_safetensors(std::span<const std::byte> file) {
@@ -140,12 +168,16 @@ Shards shards_beside(const std::filesystem::path& path) {
   const std::optional<Numbered> count = given ? split_number(name, name.rfind(kOf) + kOf.size()) : std::nullopt;
   if (!count) return {};
   Shards shards;
+  std::set present{given->number};
   for (const auto& entry : std::filesystem::directory_iterator(path.has_parent_path() ? path.parent_path() : ".")) {
     const std::optional<Numbered> other = split(entry.path().filename());
-    if (other && other->rest == given->rest && other->number != given->number) shards.others.push_back(entry.path());
+    if (other && other->rest == given->rest && present.insert(other->number).second)
+      shards.others.push_back(entry.path());
   }
   std::ranges::sort(shards.others);
-  shards.complete = shards.others.size() + 1 >= count->number;
+  if (present.size() >= count->number) return shards;
+  shards.missing = 1;
+  while (present.contains(shards.missing)) ++shards.missing;
   return shards;
 }
 
@@ -168,27 +200,33 @@ void pair_scales(std::vector<Tensor>& tensors) {
   std::erase_if(tensors, [&](const Tensor& tensor) { return paired.contains(tensor.name); });
 }
 
-std::vector<Tensor> stack_experts(std::vector<Tensor>& tensors) {
-  std::map<std::string, std::map<std::uint64_t, const Tensor*>> by_stack;
+std::vector<Tensor> stack_experts(std::vector<Tensor>& tensors, const Shards& shards) {
+  const auto layer_of = [](const std::string& name) { return name.substr(0, name.rfind(kExperts)); };
+  std::map<std::string, Experts> by_stack;
+  std::map<std::string, std::uint64_t> last_of;  // each layer
   for (const Tensor& tensor : tensors) {
     const std::size_t at = tensor.name.rfind(kExperts);
-    if (at == std::string::npos || tensor.type == kNoFormat || tensor.dims.empty()) continue;
-    if (auto found = split_number(tensor.name, at + kExperts.size()); found && found->rest[at + kExperts.size()] == '.')
-      by_stack[found->rest.erase(at + kExperts.size(), 1)][found->number] = &tensor;
+    if (at == std::string::npos || tensor.dims.empty()) continue;
+    auto found = split_number(tensor.name, at + kExperts.size());
+    if (!found || found->rest[at + kExperts.size()] != '.') continue;
+    by_stack[found->rest.erase(at + kExperts.size(), 1)][found->number] = &tensor;
+    std::uint64_t& last = last_of[layer_of(found->rest)];
+    last = std::max(last, found->number);
   }
   std::vector<Tensor> stacks;
   std::vector<Tensor> parts;
   std::set<std::string> stacked;
   for (const auto& [name, experts] : by_stack) {
-    const Tensor& first = *experts.begin()->second;
-    const auto is_alike = [&](const auto& one) {
-      return one.second->type == first.type && one.second->dims == first.dims;
-    };
-    if (experts.rbegin()->first + 1 != experts.size() || !std::ranges::all_of(experts, is_alike)) continue;
+    const auto usual = std::ranges::find_if(experts, [](const auto& one) { return one.second->type != kNoFormat; });
+    if (usual == experts.end()) continue;
+    const Tensor& first = *usual->second;
     Tensor& stack = stacks.emplace_back(Tensor{name, first.type, first.dims, first.data});
     stack.dims.push_back(std::ssize(experts));
+    stack.fault = shards.missing > 0
+                      ? fmt::format("shard {} is missing, and may hold some of its experts", shards.missing)
+                      : why_no_stack(experts, first, last_of[layer_of(name)]);
     for (const auto& [number, expert] : experts)
-      if (number > 0) stack.rest.push_back(expert->data);
+      if (expert != &first) stack.rest.push_back(expert->data);
     for (const auto& [number, expert] : experts) {
       stack.rest.insert(stack.rest.end(), expert->rest.begin(), expert->rest.end());
       stacked.insert(parts.emplace_back(*expert).name);
@@ -199,14 +237,40 @@ std::vector<Tensor> stack_experts(std::vector<Tensor>& tensors) {
   return parts;
 }
 
-std::uint64_t experts_used_beside(const std::filesystem::path& path) {
-  const std::filesystem::path config = path.parent_path() / "config.json";
-  if (!std::filesystem::exists(config)) return 0;
-  const Json json = parse_json(platform::MappedFile(config).bytes(), quote(config.string()));
-  // A model of several modalities has its language model's settings apart.
-  const Json& model = json.contains("text_config") ? json["text_config"] : json;
-  const auto used = model.find("num_experts_per_tok");
-  return used != model.end() && used->is_number_unsigned() ? used->get<std::uint64_t>() : 0;
+Config config_beside(const std::filesystem::path& path) {
+  const std::filesystem::path file = path.parent_path() / "config.json";
+  Config config;
+  try {
+    if (!std::filesystem::exists(file)) return config;
+    const Json json = parse_json(platform::MappedFile(file).bytes(), "config.json");
+    // A model of several modalities has its language model's settings apart.
+    const Json& model = json.contains("text_config") ? json["text_config"] : json;
+    if (const auto used = model.find("num_experts_per_tok"); used != model.end() && used->is_number_unsigned())
+      config.experts_used = used->get<std::uint64_t>();
+    config.interleaved = model.contains("model_type") && model["model_type"] == "gpt_oss";
+  } catch (const std::runtime_error& error) {
+    config.fault = error.what();
+  }
+  return config;
+}
+
+void mark_foreign_experts(std::vector<Tensor>& tensors, const Config& config) {
+  std::map<std::string, Tensor*> stacks;
+  for (Tensor& tensor : tensors)
+    if (tensor.dims.size() == 3 && tensor.name.find(kExperts) != std::string::npos) stacks[tensor.name] = &tensor;
+  for (const auto& [name, tensor] : stacks) {
+    const std::string layer = name.substr(0, name.rfind(kExperts) + kExperts.size());
+    // Only torch.nn.Linear's name for its matrix promises its order.
+    const bool is_linear = name.ends_with(".weight");
+    const auto beside = [&](const char* role) -> const Tensor* {
+      const auto found = stacks.find(fmt::format("{}{}{}", layer, role, is_linear ? ".weight" : ""));
+      return found != stacks.end() ? found->second : nullptr;
+    };
+    const Tensor* const gate_up = beside("gate_up_proj");
+    tensor->fault = why_foreign(gate_up, beside("down_proj"), is_linear);
+    if (tensor == gate_up && config.interleaved)
+      tensor->fault += fmt::format("{} with gate and up interleaved", tensor->fault.empty() ? "experts" : ",");
+  }
 }
 
 }  // namespace qj::tools

@@ -29,8 +29,7 @@ std::vector<Group> block_groups(const Projection& gated, const Selection& select
     // No engine quantizes gate and up ahead of its activation.
     const Types plain{types.input, between == QJ_MXFP8 ? QJ_BF16 : between};
     const std::array<Types, 4> of_parts{{{types.input, between}, {between, types.output}, plain, plain}};
-    if (!gated.takes(of_parts[kGated]) || !parts[kDown].projection.takes(of_parts[kDown]))
-      throw std::runtime_error(fmt::format("{}: rows of MXFP8 must be a multiple of 32", shape.text()));
+    for (const std::size_t part : {kGated, kDown}) parts[part].projection.require(of_parts.at(part));
     Selection narrowed = selection;
     for (std::size_t part = 0; part < parts.size(); ++part) {
       narrowed.types = {of_parts.at(part)};

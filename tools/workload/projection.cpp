@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <span>
+#include <stdexcept>
 
 #include "tools/files/roles.hpp"
 #include "tools/floats.hpp"
@@ -36,22 +37,31 @@ std::vector<Matrix> Projection::matrices() const {
 std::vector<Projection> Projection::each_alone() const {
   std::vector<Projection> all{{format, shape, form, {}, scale_layout}};
   for (const auto& [own_format, n] : siblings) all.push_back({own_format, {shape.k, n}, {}, {}, scale_layout});
+  for (Projection& own : all) own.input_scale_layout = input_scale_layout;
   return all;
 }
 
 Extent Projection::input(const quantjit::Problem& problem, std::int64_t tokens) const {
-  return activations_extent(problem.input, input_rows(tokens), shape.k, scale_layout);
+  return activations_extent(problem.input, input_rows(tokens), shape.k, input_scales());
 }
 
 Extent Projection::output(const quantjit::Problem& problem, std::int64_t tokens) const {
-  if (problem.operation == QJ_QUANTIZE) return activations_extent(QJ_MXFP8, input_rows(tokens), shape.k, scale_layout);
+  if (problem.operation == QJ_QUANTIZE)
+    return activations_extent(QJ_MXFP8, input_rows(tokens), shape.k, input_scales());
   return activations_extent(problem.output, output_rows(tokens), shape.n, scale_layout);
 }
 
-bool Projection::takes(Types types) const {
+std::string Projection::why_not(Types types) const {
   const auto whole = [](std::int64_t width) { return width % kCodesPerScale == 0; };
-  return (types.input != QJ_MXFP8 || whole(shape.k)) &&
-         (types.output != QJ_MXFP8 || (whole(shape.n) && std::ranges::all_of(siblings, whole, &Sibling::n)));
+  if (types.input == QJ_MXFP8 && !whole(shape.k)) return "MXFP8 input needs K to be a multiple of 32";
+  if (types.output == QJ_MXFP8 && !(whole(shape.n) && std::ranges::all_of(siblings, whole, &Sibling::n)))
+    return "MXFP8 output needs N to be a multiple of 32";
+  return {};
+}
+
+void Projection::require(Types types) const {
+  if (const std::string reason = why_not(types); !reason.empty())
+    throw std::runtime_error(fmt::format("the matmul is {}, but {}", shape_text(), reason));
 }
 
 std::size_t Projection::bytes() const {
@@ -90,8 +100,11 @@ bool Projection::has_embedding() const {
 
 quantjit::Problem Projection::problem(qj_operation operation, qj_layout layout, Types types) const {
   if (operation == QJ_QUANTIZE)
-    return {
-        .operation = operation, .k = shape.k, .input = types.input, .output = QJ_MXFP8, .output_scales = scale_layout};
+    return {.operation = operation,
+            .k = shape.k,
+            .input = types.input,
+            .output = QJ_MXFP8,
+            .output_scales = input_scales()};
   quantjit::Problem problem = matrices().front().pack();
   problem.operation = operation;
   if (operation == QJ_PACK || operation == QJ_UNPACK) return problem;
@@ -102,7 +115,7 @@ quantjit::Problem Projection::problem(qj_operation operation, qj_layout layout, 
   problem.input = types.input;
   if (std::ranges::count(matrices(), QJ_FORMAT_MXFP8, &Matrix::format) > 0) problem.weight_scales = scale_layout;
   for (const auto& [own_format, n] : siblings) problem.siblings.push_back({own_format, n});
-  if (types.input == QJ_MXFP8) problem.input_scales = scale_layout;
+  if (types.input == QJ_MXFP8) problem.input_scales = input_scales();
   if (types.output == QJ_MXFP8) problem.output_scales = scale_layout;
   problem.activation = form.activation;
   if (form.fused_weight) problem.gated_weights = QJ_FUSED_WEIGHT;

@@ -33,6 +33,11 @@ struct Types {
   qj_type output = QJ_F32;
 };
 
+struct ScaleLayouts {
+  qj_scale_layout input = QJ_SCALES_LINEAR;
+  qj_scale_layout output = QJ_SCALES_LINEAR;
+};
+
 /// Rows of activations or weights as they lie in one buffer on a device. Those of MXFP8 are followed by their scales.
 struct Extent {
   std::int64_t rows = 0;  // of each matrix
@@ -101,6 +106,7 @@ struct Projection {
   std::vector<std::vector<const Tensor*>> uses{};   // for each place where a model has it, the tensors of `matrices()`
   qj_scale_layout scale_layout = QJ_SCALES_LINEAR;  // of whatever is MXFP8
   std::vector<Sibling> siblings{};
+  std::optional<qj_scale_layout> input_scale_layout{};  // if the input has its own
 
   [[nodiscard]] bool gated() const { return form.activation != QJ_NOT_GATED; }
   [[nodiscard]] bool routed() const { return shape.experts > 0; }
@@ -116,8 +122,12 @@ struct Projection {
   /// Of a matmul or quantize. With siblings, the output is the first weight's.
   [[nodiscard]] Extent input(const quantjit::Problem& problem, std::int64_t tokens) const;
   [[nodiscard]] Extent output(const quantjit::Problem& problem, std::int64_t tokens) const;
-  /// Whether its rows are whole blocks wherever these types are MXFP8.
-  [[nodiscard]] bool takes(Types types) const;
+  [[nodiscard]] qj_scale_layout input_scales() const { return input_scale_layout.value_or(scale_layout); }
+  /// Empty if its rows are whole blocks wherever these types are MXFP8.
+  [[nodiscard]] std::string why_not(Types types) const;
+  [[nodiscard]] bool takes(Types types) const { return why_not(types).empty(); }
+  /// Throws unless it takes them.
+  void require(Types types) const;
   /// The most that one launch takes.
   [[nodiscard]] std::int64_t max_tokens() const { return kMaxExtent / slots(1); }
 

@@ -2,40 +2,20 @@
 
 #include <fmt/format.h>
 #include <fnmatch.h>
-#include <strings.h>
 
 #include <algorithm>
-#include <charconv>
 #include <map>
 #include <numeric>
 #include <span>
-#include <sstream>
 #include <stdexcept>
 #include <tuple>
 #include <utility>
 
 #include "tools/files/roles.hpp"
-#include "tools/floats.hpp"
 #include "tools/text.hpp"
 
 namespace qj::tools {
 namespace {
-
-template <class Enum>
-Enum parse_name(const std::string& text, std::span<const std::string_view> names) {
-  const auto found = std::ranges::find_if(
-      names, [&](std::string_view name) { return strcasecmp(std::string(name).c_str(), text.c_str()) == 0; });
-  if (found == names.end())
-    throw std::invalid_argument(fmt::format("{} is not one of {}", quote(text), fmt::join(names, ", ")));
-  return static_cast<Enum>(found - names.begin());
-}
-
-/// 0 unless `text` is a number from 1 to the library's limit.
-std::int64_t parse_extent(std::string_view text) {
-  std::int64_t value = 0;
-  const char* const end = std::from_chars(text.begin(), text.end(), value).ptr;
-  return end == text.end() && value > 0 && value <= kMaxExtent ? value : 0;
-}
 
 template <class T, class Matches>
 bool passes(const std::vector<T>& filter, Matches matches) {
@@ -128,10 +108,11 @@ void apply_scales(const Selection& selection, Projections& projections) {
   const bool multiplies = passes(selection.operations, [](qj_operation operation) { return operation == QJ_MATMUL; });
   const auto is_scaled = [](Types types) { return types.input == QJ_MXFP8 || types.output == QJ_MXFP8; };
   for (Projection& one : std::exchange(projections.chosen, {})) {
-    if ((quantizes && !one.takes({.input = QJ_MXFP8})) ||
-        (multiplies && !std::ranges::all_of(selection.types, [&](Types types) { return one.takes(types); })))
-      projections.skipped.push_back({fmt::format("{} {}", one.format_text(), one.shape_text()),
-                                     "MXFP8 input needs K, and MXFP8 output N, to be a multiple of 32"});
+    std::string reason = quantizes ? one.why_not({.input = QJ_MXFP8}) : "";
+    for (const Types types : selection.types)
+      if (multiplies && reason.empty()) reason = one.why_not(types);
+    if (!reason.empty())
+      projections.skipped.push_back({fmt::format("{} {}", one.format_text(), one.shape_text()), reason});
     const bool scaled = quantizes || std::ranges::any_of(selection.types, is_scaled) ||
                         std::ranges::count(one.matrices(), QJ_FORMAT_MXFP8, &Matrix::format) > 0;
     for (const qj_scale_layout layout : or_default(selection.scale_layouts, {QJ_SCALES_LINEAR})) {
@@ -143,77 +124,6 @@ void apply_scales(const Selection& selection, Projections& projections) {
 }
 
 }  // namespace
-
-qj_format parse_format(const std::string& text) {
-  const std::vector<qj_format_info> formats = quantjit::formats();
-  std::vector<std::string_view> names;
-  names.reserve(formats.size());
-  for (const qj_format_info& format : formats) names.emplace_back(format.name);
-  return formats[parse_name<std::size_t>(text, names)].id;
-}
-
-Shape parse_shape(const std::string& text) {
-  std::vector<std::int64_t> sides;
-  for (std::size_t start = 0; start <= text.size();) {
-    const std::size_t end = std::min(text.find_first_of("xX", start), text.size());
-    sides.push_back(parse_extent(std::string_view(text).substr(start, end - start)));
-    start = end + 1;
-  }
-  if ((sides.size() != 2 && sides.size() != 4) || std::ranges::min(sides) == 0)
-    throw std::invalid_argument(fmt::format(
-        "{} is not a shape KxN or KxNxEXPERTSxTOPK, such as 4096x12288 or 2048x768x128x8, with sides from 1 to {}",
-        quote(text), kMaxExtent));
-  sides.resize(4);
-  if (sides[2] > QJ_MAX_EXPERTS || sides[3] > std::min<std::int64_t>(sides[2], QJ_MAX_TOP_K))
-    throw std::invalid_argument(fmt::format("in {}, EXPERTS must be at most {}, and TOPK at most EXPERTS and {}",
-                                            quote(text), int{QJ_MAX_EXPERTS}, int{QJ_MAX_TOP_K}));
-  if (sides[0] * sides[1] * sides[2] > kMaxExtent * kMaxExtent)  // so that a case's bytes fit 64 bits
-    throw std::invalid_argument(fmt::format("{} has more weights than any memory holds", quote(text)));
-  return {sides[0], sides[1], static_cast<std::int32_t>(sides[2]), static_cast<std::int32_t>(sides[3])};
-}
-
-Sibling parse_sibling(const std::string& text) {
-  const std::size_t colon = text.find(':');
-  const std::int64_t n = colon == std::string::npos ? 0 : parse_extent(std::string_view(text).substr(colon + 1));
-  if (n == 0)
-    throw std::invalid_argument(
-        fmt::format("{} is not FORMAT:N, such as Q6_K:1024, with N from 1 to {}", quote(text), kMaxExtent));
-  return {parse_format(text.substr(0, colon)), n};
-}
-
-qj_type parse_type(const std::string& text) { return parse_name<qj_type>(text, kTypeNames); }
-qj_layout parse_layout(const std::string& text) { return parse_name<qj_layout>(text, kLayoutNames); }
-qj_scale_layout parse_scale_layout(const std::string& text) {
-  return parse_name<qj_scale_layout>(text, kScaleLayoutNames);
-}
-qj_operation parse_operation(const std::string& text) { return parse_name<qj_operation>(text, kOperationNames); }
-qj_activation parse_activation(const std::string& text) { return parse_name<qj_activation>(text, kActivationNames); }
-
-qj_code_form parse_code_form(const std::string& text) {
-  return parse_name<qj_code_form>(text, std::array<std::string_view, 4>{"source", "ptx", "cubin", "llvm-ir"});
-}
-
-std::int64_t parse_tokens(const std::string& text) {
-  if (const std::int64_t tokens = parse_extent(text)) return tokens;
-  throw std::invalid_argument(fmt::format("{} is not a token count from 1 to {}", quote(text), kMaxExtent));
-}
-
-Types parse_types(const std::string& text) {
-  const std::size_t colon = text.find(':');
-  const qj_type input = parse_type(text.substr(0, colon));
-  return {input, colon == std::string::npos ? input : parse_type(text.substr(colon + 1))};
-}
-
-qj_clamp parse_clamp(const std::string& text) {
-  std::istringstream in(text);
-  qj_clamp clamp{};
-  std::array<char, 2> commas{};
-  if (in >> clamp.limit >> commas[0] >> clamp.alpha >> commas[1] >> clamp.offset && in.eof() &&
-      commas == std::array{',', ','} && clamp.limit >= 0)
-    return clamp;
-  throw std::invalid_argument(
-      fmt::format("{} is not LIMIT,ALPHA,OFFSET, such as 7,1.702,1, with a limit of 0 or more", quote(text)));
-}
 
 void require_experts_for(const Form& form, const std::vector<Shape>& shapes) {
   if ((form.per_slot || form.combine) && std::ranges::none_of(shapes, [](Shape shape) { return shape.experts > 0; }))

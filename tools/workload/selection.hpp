@@ -16,21 +16,6 @@ namespace qj::tools {
 inline constexpr std::array<std::string_view, 5> kOperationNames{"matmul", "pack", "unpack", "dequantize", "quantize"};
 inline constexpr std::array<std::string_view, 2> kLayoutNames{"unpacked", "packed"};
 
-/// Each throws std::invalid_argument with the accepted forms. Case is ignored.
-qj_format parse_format(const std::string& text);
-Shape parse_shape(
-    const std::string& text);  // "4096x12288", or "2048x768x128x8" with experts and how many each token uses
-Types parse_types(const std::string& text);      // "f16", or "f16:f32" for input and output
-Sibling parse_sibling(const std::string& text);  // "Q6_K:1024"
-qj_type parse_type(const std::string& text);
-qj_layout parse_layout(const std::string& text);
-qj_scale_layout parse_scale_layout(const std::string& text);
-qj_operation parse_operation(const std::string& text);
-qj_activation parse_activation(const std::string& text);
-qj_code_form parse_code_form(const std::string& text);
-std::int64_t parse_tokens(const std::string& text);
-qj_clamp parse_clamp(const std::string& text);  // "7,1.702,1"
-
 /// Throws if the form is only for experts, and no shape has any.
 void require_experts_for(const Form& form, const std::vector<Shape>& shapes);
 
