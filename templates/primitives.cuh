@@ -45,8 +45,10 @@ QJ_DEVICE void sync_block() { __syncthreads(); }
 /// The kWarps warps from team * kWarps on. There are up to 15 teams.
 template <int kWarps>
 QJ_DEVICE void sync_team(int team) {
-  if constexpr (kWarps == 1) return sync_warp();
-  asm volatile("bar.sync %0, %1;" ::"r"(team + 1), "n"(kWarps * kWarpSize) : "memory");
+  if constexpr (kWarps == 1)
+    sync_warp();
+  else
+    asm volatile("bar.sync %0, %1;" ::"r"(team + 1), "n"(kWarps * kWarpSize) : "memory");
 }
 /// In shared memory. Returns what was there.
 QJ_DEVICE int atomic_add(int& counter, int value) { return atomicAdd(&counter, value); }

@@ -211,8 +211,8 @@ class Tcgen05 {
       QJ_NO_UNROLL
       for (int done = 0; done < kResults; done += kChunkColumns) {
         const int own = parity == 0 ? kResults - kChunkColumns - done : done;  // from the shared chunk on
-        Chunk results;
-        Chunk up;
+        SumChunk results;
+        SumChunk up;
         sync_warp();  // its lanes must load as one
         load_columns(results, sums + own);
         if constexpr (Plan::kGated) load_columns(up, sums + Tile::kRows + own);

@@ -11,10 +11,10 @@ namespace qj::gpu {
 
 inline constexpr int kChunkColumns = kScaledCodes;
 inline constexpr int kChunkPairs = kChunkColumns / 2;
-using Chunk = Float2[kChunkPairs];
+using SumChunk = Float2[kChunkPairs];
 
 /// `column` is the chunk's first, of `columns`.
-QJ_DEVICE void apply_affine(Chunk& chunk, const float* bias, const float* multiplier, int column, int columns) {
+QJ_DEVICE void apply_affine(SumChunk& chunk, const float* bias, const float* multiplier, int column, int columns) {
   QJ_UNROLL
   for (int i = 0; i < kChunkPairs; ++i) chunk[i] = Affine(bias, multiplier, column + 2 * i, columns)(chunk[i]);
 }
@@ -24,7 +24,7 @@ template <class Out>
 struct ChunkStore {
   Float2 turned[kWarpSize][kChunkPairs + 1];  // with an odd pitch, each half of a warp has every bank to itself
 
-  QJ_DEVICE void write(Chunk& chunk, const Tcgen05Arguments& arguments, int first_token, int column) {
+  QJ_DEVICE void write(SumChunk& chunk, const Tcgen05Arguments& arguments, int first_token, int column) {
     const int lane = lane_index();
     QJ_UNROLL
     for (int i = 0; i < kChunkPairs; ++i) turned[lane][i] = chunk[i];
@@ -43,7 +43,7 @@ struct ChunkStore {
 /// A thread's codes fill a sector of memory, so they need no turning.
 template <>
 struct ChunkStore<Fp8> {
-  QJ_DEVICE static void write(const Chunk& chunk, const Tcgen05Arguments& arguments, int first_token, int column) {
+  QJ_DEVICE static void write(const SumChunk& chunk, const Tcgen05Arguments& arguments, int first_token, int column) {
     Vector<float, kChunkColumns> values;
     QJ_UNROLL
     for (int i = 0; i < kChunkColumns; ++i) values.at[i] = i % 2 == 0 ? chunk[i / 2].x : chunk[i / 2].y;

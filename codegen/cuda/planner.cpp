@@ -29,7 +29,7 @@ Planner::Planner(const Problem& problem, Target target, const Preferences& prefe
     : workload_(new Workload{as_stored(problem, target.architecture), target.architecture, target.card, preferences,
                              Tile(*problem.format, problem.k)}),
       first_(sharing ? sharing->first : nullptr) {
-  const bool wants_tcgen05 = plan_matches(wanted, kTcgen05Name);
+  const bool wants_tcgen05 = plan_matches(wanted, kTcgen05Name);  // NOLINT(readability-suspicious-call-argument)
   if (wants_tcgen05 && !kTcgen05Family.supports(*workload_))
     throw std::invalid_argument(fmt::format(R"(no plan for {} on {} matches "{}"; that family needs {})",
                                             describe(problem), target.architecture.name, wanted, kTcgen05Needs));

@@ -90,8 +90,8 @@ int decoding_registers(const Workload& workload, const Engine& engine) {
 /// What a thread needs if it is not to spill, fitted to the assembler's reports.
 int wanted_registers(const Workload& workload, const Engine& engine, const Parameters& p) {
   // Cursors, addresses and the schedule. Held to fewer than 255 registers, the assembler is less thrifty.
-  const int loops = (workload.problem.packed ? 48 : 68) + (p.warps > 8 ? 16 : 0) +
-                    (workload.problem.gated() || workload.problem.experts > 0 ? 2 : 0);
+  const int loops = (workload.problem.packed ? 48 : 68) + (p.warps > 8 ? 16 : 0) + (workload.problem.gated() ? 2 : 0) +
+                    (workload.problem.experts > 0 ? 4 : 0);
   const auto in_registers = [](int bytes, int threads) { return 4 * ceil_div(bytes, 16 * threads); };
   const int next_tile = p.depth == 1 ? in_registers(engine.decoder->tile_bytes, gpu::kWarpSize) : 0;
   const int next_chunk = workload.architecture.has().async_copies

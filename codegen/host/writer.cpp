@@ -4,10 +4,10 @@ namespace qj::host {
 
 using enum Scalar;
 
-Writer::Writer(const std::string& name, const Problem& kernel_problem, const Isa& kernel_isa, bool allow_int8)
+Writer::Writer(const std::string& name, Problem kernel_problem, const Isa& kernel_isa, bool allow_int8)
     : Function(name,
                {{"args", pointer}, {"first_row", i64}, {"end_row", i64}, {"first_token", i64}, {"end_token", i64}}),
-      problem(kernel_problem),
+      problem(std::move(kernel_problem)),
       isa(kernel_isa),
       steps(*problem.format, problem.k, isa, allow_int8) {}
 

@@ -14,7 +14,7 @@ class Writer : public Function {
   /// Code for one step, which has `weights` weights.
   using StepBody = std::function<void(Value step, int weights)>;
 
-  Writer(const std::string& name, const Problem& problem, const Isa& isa, bool allow_int8);
+  Writer(const std::string& name, Problem problem, const Isa& isa, bool allow_int8);
 
   const Problem problem;
   const Isa& isa;

@@ -42,8 +42,10 @@ QJ_INLINE u8* shared_memory() { return emulation::position.shared; }
 
 template <int kWarps>
 void sync_team(int team) {
-  if constexpr (kWarps == 1) return sync_warp();
-  emulation::sync_team(team, kWarps);
+  if constexpr (kWarps == 1)
+    sync_warp();
+  else
+    emulation::sync_team(team, kWarps);
 }
 
 inline void sync_cluster() {
