@@ -14,27 +14,38 @@ bool suits_copy_engine(const void* first, std::int64_t stride = 0) {
   return (reinterpret_cast<std::uintptr_t>(first) | stride) % 16 == 0;
 }
 
+/// On Blackwell, a driver may set a bit that makes copies from a small tensor with gaps fault now and then. NVIDIA's
+/// notes to release 595.71.05 say to clear it, as CUTLASS and Triton do. Nothing says which drivers are free of this.
+gpu::TensorMap encode_safe_map(const Boxes& matrix) {
+  constexpr std::int64_t kSmallBytes = 128 << 10;
+  constexpr gpu::u64 kBit85 = gpu::u64{1} << 21;
+  const int element_bytes = matrix.type == CU_TENSOR_MAP_DATA_TYPE_UINT8 ? 1 : 4;  // a code, or a word of scales
+  gpu::TensorMap map = encode_map(matrix);
+  if ((matrix.rows - 1) * matrix.row_bytes + matrix.columns * element_bytes < kSmallBytes) map.opaque[1] &= ~kBit85;
+  return map;
+}
+
 gpu::ScaledMaps maps_of(const void* codes, std::int64_t stride, const gpu::u8* scales, int rows, std::int64_t k) {
   // A tile of scales is 32 lines of four words, and row r has a word of line r % 32. Fewer rows than that may be a part
   // of a longer matmul, which starts inside the tiles, so the map ends with the last line in use.
   constexpr int kLines = 32;
   constexpr int kTileWords = Box::kScaleBytes / sizeof(gpu::u32);
-  return {.codes = encode_map({.type = CU_TENSOR_MAP_DATA_TYPE_UINT8,
-                               .first = codes,
-                               .columns = k,
-                               .rows = rows,
-                               .row_bytes = stride,
-                               .box_columns = Box::kK,
-                               .box_rows = Box::kRows,
-                               .swizzle = CU_TENSOR_MAP_SWIZZLE_128B}),
-          .scales = encode_map({.type = CU_TENSOR_MAP_DATA_TYPE_UINT32,
-                                .first = scales,
-                                .columns = std::min(rows, kLines) * kTileWords / kLines,
-                                .rows = ceil_div(rows, Box::kRows) * (k / Box::kK),
-                                .row_bytes = Box::kScaleBytes,
-                                .box_columns = kTileWords,
-                                .box_rows = 1,
-                                .swizzle = CU_TENSOR_MAP_SWIZZLE_NONE})};
+  return {.codes = encode_safe_map({.type = CU_TENSOR_MAP_DATA_TYPE_UINT8,
+                                    .first = codes,
+                                    .columns = k,
+                                    .rows = rows,
+                                    .row_bytes = stride,
+                                    .box_columns = Box::kK,
+                                    .box_rows = Box::kRows,
+                                    .swizzle = CU_TENSOR_MAP_SWIZZLE_128B}),
+          .scales = encode_safe_map({.type = CU_TENSOR_MAP_DATA_TYPE_UINT32,
+                                     .first = scales,
+                                     .columns = std::min(rows, kLines) * kTileWords / kLines,
+                                     .rows = ceil_div(rows, Box::kRows) * (k / Box::kK),
+                                     .row_bytes = Box::kScaleBytes,
+                                     .box_columns = kTileWords,
+                                     .box_rows = 1,
+                                     .swizzle = CU_TENSOR_MAP_SWIZZLE_NONE})};
 }
 
 }  // namespace

@@ -184,8 +184,13 @@ CUresult cuTensorMapEncodeTiled(CUtensorMap* tensorMap, CUtensorMapDataType tens
             globalStrides[0] >= globalDim[0] * element_bytes);
     for (const cuuint32_t extent : std::span(boxDim, 2)) require(extent >= 1 && extent <= 256);
     require(boxDim[0] * element_bytes % 16 == 0);
+    // The fault that NVIDIA's notes to release 595.71.05 describe.
+    const cuuint64_t used_bytes = globalDim[0] * element_bytes;
+    const bool faults = card(current_context()->device).major >= 10 && used_bytes < globalStrides[0] &&
+                        (globalDim[1] - 1) * globalStrides[0] + used_bytes < 128 << 10;
     *tensorMap = {};
-    new (tensorMap) TensorLayout{.first = static_cast<const qj::gpu::u8*>(globalAddress),
+    new (tensorMap) TensorLayout{.flags = faults ? TensorLayout::kBit85 : 0,
+                                 .first = static_cast<const qj::gpu::u8*>(globalAddress),
                                  .columns = static_cast<qj::gpu::i64>(globalDim[0]),
                                  .rows = static_cast<qj::gpu::i64>(globalDim[1]),
                                  .row_bytes = static_cast<qj::gpu::i64>(globalStrides[0]),

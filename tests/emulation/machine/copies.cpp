@@ -57,6 +57,8 @@ SharedMemory::Range start_box(SharedMemory& memory, void* to, const TensorMap& m
     fail("copy_box: the tensor map is a copy, and not the kernel's argument itself");
   const auto& tensor = *reinterpret_cast<const TensorLayout*>(place);
   if (tensor.mark != TensorLayout::kMark) fail("copy_box: the tensor map was never encoded");
+  if ((tensor.flags & TensorLayout::kBit85) != 0)
+    fail("copy_box: bit 85 is set in the map of a small tensor with gaps");
   const i64 first = i64{column} * tensor.element_bytes;
   const i64 end = tensor.columns * tensor.element_bytes;
   const i64 width = i64{tensor.box_columns} * tensor.element_bytes;

@@ -23,8 +23,10 @@ struct Launch {
 /// What the driver writes in a tensor map: rows of elements, in boxes.
 struct TensorLayout {
   static constexpr gpu::u64 kMark = 0x70616d5f726f736e;
+  static constexpr gpu::u64 kBit85 = gpu::u64{1} << 21;
 
   gpu::u64 mark = kMark;
+  gpu::u64 flags;  // the second word, as in a real map
   const gpu::u8* first;
   gpu::i64 columns;
   gpu::i64 rows;
