@@ -9,6 +9,7 @@
 #include "runtime/api/operands.hpp"
 #include "runtime/api/request.hpp"
 #include "runtime/api/structs.hpp"
+#include "runtime/launch_args.hpp"
 #include "runtime/sibling_args.hpp"
 
 using namespace qj;
@@ -45,11 +46,6 @@ void require_sound(const qj_clamp& clamp) {
           "the clamp's alpha is {} and its offset {}, and both must be finite", clamp.alpha, clamp.offset);
 }
 
-/// Of x, for each token.
-int input_rows(const Problem& problem, const qj_matmul_args& args) {
-  return (args.flags & QJ_INPUT_PER_SLOT) != 0 ? problem.top_k : 1;
-}
-
 /// Checks all that a matmul reads beside x, and that none of it is `written`.
 void require_operands(const qj_kernel& kernel, const qj_matmul_args& args, const Region& written) {
   const Problem& problem = kernel.problem;
@@ -58,8 +54,8 @@ void require_operands(const qj_kernel& kernel, const qj_matmul_args& args, const
     require_apart(written, weight_scales_of(problem, "weight_scales", args.weight_scales));
   if (takes_up_scales(kernel)) require_apart(written, weight_scales_of(problem, "up_scales", args.up_scales));
   if (problem.scaled_input())
-    require_apart(
-        written, scales_of("x_scales", args.x_scales, problem.input_scales(), args.tokens * input_rows(problem, args)));
+    require_apart(written, scales_of("x_scales", args.x_scales, problem.input_scales(),
+                                     args.tokens * rows_per_token(problem, args)));
   require_optional(written, "bias", args.bias, problem.matrices() * problem.matrix_rows());
   require_optional(written, "multiplier", args.multiplier, problem.matrices());
   if (kernel.up_bytes > 0) {
@@ -153,7 +149,7 @@ qj_matmul_args read_matmul(const qj_kernel& kernel, const qj_matmul_args* from, 
   if (args.tokens == 0) return args;
 
   const Region x =
-      rows_of("x", args.x, problem.input, args.tokens * input_rows(problem, args), problem.k, args.x_stride);
+      rows_of("x", args.x, problem.input, args.tokens * rows_per_token(problem, args), problem.k, args.x_stride);
   const Results results = results_of(kernel, args, x);
   args.workspace_bytes = std::min(args.workspace_bytes, kernel.kernel->workspace_bytes(args.tokens));
   Region workspace{"workspace", nullptr, 0};
@@ -173,7 +169,7 @@ qj_matmul_args read_matmul(const qj_kernel& kernel, const qj_matmul_args* from, 
 /// A part finds its scales from a pointer to its first row's. In tiles of 128 rows that takes a part which starts on a
 /// tile, or one whose rows are a power of two, and so are numbered by bits that its first row does not use.
 std::int64_t fewest_at_once(const Problem& problem, const qj_matmul_args& args) {
-  const int rows = std::max(problem.tiled_input_scales ? input_rows(problem, args) : 1,
+  const int rows = std::max(problem.tiled_input_scales ? rows_per_token(problem, args) : 1,
                             problem.tiled_output_scales ? problem.output_rows() : 1);
   if (std::has_single_bit<unsigned>(rows)) return 1;
   return std::min<std::int64_t>(args.tokens, gpu::ScaleOrder::kRows / std::gcd(rows, gpu::ScaleOrder::kRows));
@@ -214,7 +210,7 @@ void skip_rows(const Problem& problem, auto& args, int rows) {
     SiblingArgs siblings{};
     part.siblings = siblings.data();
     part.tokens = std::min(at_once, all.tokens - first);
-    const auto x_row = static_cast<int>(first * input_rows(problem, all));
+    const auto x_row = static_cast<int>(first * rows_per_token(problem, all));
     const auto y_row = static_cast<int>(first * problem.output_rows());
     part.x = static_cast<const std::byte*>(all.x) + x_row * all.x_stride * bytes_of(problem.input);
     if (problem.scaled_input())

@@ -6,6 +6,7 @@
 #include <stdexcept>
 #include <utility>
 
+#include "runtime/cuda/blueprint.hpp"
 #include "runtime/cuda/gpu.hpp"
 #include "runtime/cuda/kernels.hpp"
 #include "runtime/cuda/measure.hpp"

@@ -2,13 +2,13 @@
 
 #include <algorithm>
 #include <cstdint>
-#include <limits>
 
 #include "codegen/cuda/programs.hpp"
 #include "codegen/cuda/tcgen05_family.hpp"
 #include "runtime/cuda/tcgen05.hpp"
 #include "runtime/cuda/weights.hpp"
 #include "runtime/gate_formula.hpp"
+#include "runtime/launch_args.hpp"
 
 namespace qj::cuda {
 namespace {
@@ -20,10 +20,6 @@ constexpr std::int64_t bucket_of(std::int64_t tokens) {
 }
 
 bool stages(const Plan* plan) { return plan->needs().tile_tokens > 0; }
-
-int max_blocks(const qj_matmul_args& args) {
-  return args.max_blocks > 0 ? args.max_blocks : std::numeric_limits<int>::max();
-}
 
 }  // namespace
 
@@ -122,8 +118,8 @@ const Matmul::Route& Matmul::route_for(const qj_matmul_args& args) const {
 }
 
 gpu::MatmulArguments Matmul::arguments_of(const gpu::WeightMatrix& weights, const qj_matmul_args& args) const {
-  const int slots_per_input = (args.flags & QJ_INPUT_PER_SLOT) != 0 ? 1 : problem_.slots();
-  const int inputs = static_cast<int>(args.tokens * problem_.slots() / slots_per_input);
+  const int slots_per_input = problem_.slots() / rows_per_token(problem_, args);
+  const int inputs = static_cast<int>(args.tokens * rows_per_token(problem_, args));
   gpu::MatmulArguments arguments{};
   arguments.weights = weights;
   arguments.weights.expert_bytes = expert_bytes_;

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cstdint>
 
+#include "runtime/launch_args.hpp"
+
 namespace qj::cuda {
 namespace {
 
@@ -97,8 +99,7 @@ class Prefill::Call {
 
   /// Each step reads what the last wrote, or overwrites what it read, so none overlaps the one before.
   void run(CublasPlan::Step step, int blocks, const auto& arguments) const {
-    launch(route_.functions_.at(step), args_.max_blocks > 0 ? std::min(blocks, args_.max_blocks) : blocks, &arguments,
-           stream_, false);
+    launch(route_.functions_.at(step), std::min(blocks, max_blocks(args_)), &arguments, stream_, false);
   }
 
   const Prefill& route_;

@@ -1,14 +1,13 @@
 #include "runtime/cuda/product.hpp"
 
 #include <algorithm>
-#include <mutex>
-#include <set>
 #include <utility>
 
 #include "codegen/cuda/composition.hpp"
 #include "runtime/cuda/matmul.hpp"
 #include "runtime/cuda/siblings.hpp"
 #include "runtime/gate_formula.hpp"
+#include "runtime/launch_args.hpp"
 #include "templates/elementwise_arguments.cuh"
 
 namespace qj::cuda {
@@ -62,8 +61,7 @@ class Composite final : public Product {
   }
   [[nodiscard]] const std::string& plan(std::int64_t tokens) const override {
     if (parts_.size() == 1) return parts_.front()->plan(tokens);
-    const std::scoped_lock lock(mutex_);
-    return *plans_.insert(parts_.front()->plan(tokens) + kForUp + parts_.back()->plan(tokens)).first;
+    return plans_.keep(parts_.front()->plan(tokens) + kForUp + parts_.back()->plan(tokens));
   }
 
   [[nodiscard]] std::string explain(const qj_matmul_args& args) const override {
@@ -124,7 +122,7 @@ class Composite final : public Product {
   void finish(const Arguments& arguments, const qj_matmul_args& args, CUstream stream) const {
     const int blocks = gpu_.blocks_for(arguments.lines.jobs);
     const auto scope = gpu_.enter();
-    launch(last_, args.max_blocks > 0 ? std::min(blocks, args.max_blocks) : blocks, &arguments, stream, true);
+    launch(last_, std::min(blocks, max_blocks(args)), &arguments, stream, true);
   }
 
   const Gpu& gpu_;
@@ -132,9 +130,7 @@ class Composite final : public Product {
   Parts parts_;  // one or two
   Function last_;
   std::int64_t sum_stride_;
-  // What plan() has given out. No launch asks for it.
-  mutable std::mutex mutex_;
-  mutable std::set<std::string> plans_;
+  mutable PlanTexts plans_;
 };
 
 }  // namespace
@@ -147,33 +143,6 @@ gpu::WeightMatrix weight_matrix(const Problem& problem) {
   matrix.k_tiles = static_cast<int>(ceil_div(problem.k, Tile(*problem.format, problem.k).k()));
   matrix.read_once = true;
   return matrix;
-}
-
-ProductPlan::ProductPlan(const Problem& whole, Target target, const Preferences& preferences, std::string_view wanted)
-    : problem(whole) {
-  require_aligned_experts(problem);
-  if (!problem.siblings.empty()) {
-    siblings = std::make_shared<SiblingPlanner>(problem, target, preferences, wanted);
-    programs = sibling_programs(*siblings);
-    return;
-  }
-  for (const Problem& part : parts_of(problem)) {
-    const auto plan = [&](std::string_view words) { return ProductPlan(part, target, preferences, words); };
-    parts.push_back(parts.empty() ? plan(wanted) : nearest_plan(wanted, plan));
-    programs.insert(programs.end(), parts.back().programs.begin(), parts.back().programs.end());
-  }
-  if (parts.empty()) {
-    planner = std::make_unique<Planner>(problem, target, preferences, wanted);
-    programs = Matmul::programs(*planner);
-  } else {
-    programs.push_back(elementwise_program(problem));
-  }
-}
-
-std::size_t ProductPlan::main_program(std::int64_t tokens) const {
-  if (siblings) return main_sibling_program(*siblings, tokens);
-  if (!planner) return parts.front().main_program(tokens);
-  return planner->options()[planner->best_option(tokens, planner->workload().card.typical_processors)].kernel;
 }
 
 std::unique_ptr<const Product> Product::make(const Gpu& gpu, ProductPlan plan, std::span<const Function> functions) {

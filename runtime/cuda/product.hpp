@@ -5,34 +5,20 @@
 #include <quantjit/quantjit.h>
 
 #include <memory>
+#include <mutex>
+#include <set>
 #include <span>
 #include <string>
-#include <vector>
+#include <utility>
 
-#include "codegen/cuda/planner.hpp"
 #include "runtime/cuda/gpu.hpp"
+#include "runtime/cuda/product_plan.hpp"
 #include "templates/arguments.cuh"
 
 namespace qj::cuda {
 
-class SiblingPlanner;
-
 /// One matrix of n rows, with no bytes yet.
 gpu::WeightMatrix weight_matrix(const Problem& problem);
-
-/// All that a class of cards fixes about a product. It has a planner, parts, or siblings.
-struct ProductPlan {
-  ProductPlan(const Problem& whole, Target target, const Preferences& preferences, std::string_view wanted);
-
-  /// The index of the one that reads the first weight, on the class's typical card.
-  [[nodiscard]] std::size_t main_program(std::int64_t tokens) const;
-
-  Problem problem;
-  std::unique_ptr<const Planner> planner;
-  std::vector<ProductPlan> parts;
-  std::shared_ptr<const SiblingPlanner> siblings;
-  std::vector<Program> programs;  // those of each part in turn, then its own
-};
 
 class Product {
  public:
@@ -47,6 +33,19 @@ class Product {
   /// The plan of each part for these arguments, and what follows them.
   [[nodiscard]] virtual std::string explain(const qj_matmul_args& args) const = 0;
   virtual void run(const qj_matmul_args& args, CUstream stream) const = 0;
+};
+
+/// Keeps the texts that a product puts together for plan(), since they must live as long as it does. No launch asks.
+class PlanTexts {
+ public:
+  const std::string& keep(std::string text) {
+    const std::scoped_lock lock(mutex_);
+    return *texts_.insert(std::move(text)).first;
+  }
+
+ private:
+  std::mutex mutex_;
+  std::set<std::string> texts_;
 };
 
 }  // namespace qj::cuda

@@ -5,14 +5,12 @@
 #include <algorithm>
 #include <deque>
 #include <iterator>
-#include <limits>
-#include <mutex>
 #include <numeric>
-#include <set>
 #include <utility>
 
 #include "runtime/cuda/matmul.hpp"
 #include "runtime/cuda/weights.hpp"
+#include "runtime/launch_args.hpp"
 #include "runtime/sibling_args.hpp"
 
 namespace qj::cuda {
@@ -70,8 +68,7 @@ class Siblings final : public Product {
     return most(&Matmul::least_workspace_bytes, tokens);
   }
   [[nodiscard]] const std::string& plan(std::int64_t tokens) const override {
-    const std::scoped_lock lock(mutex_);
-    return *plans_.insert(text(division_for(tokens), [&](const Matmul& matmul) { return matmul.plan(tokens); })).first;
+    return plans_.keep(text(division_for(tokens), [&](const Matmul& matmul) { return matmul.plan(tokens); }));
   }
   [[nodiscard]] std::string explain(const qj_matmul_args& args) const override {
     return text(division_for(args), [&](const Matmul& matmul) { return matmul.plan(args); });
@@ -91,9 +88,8 @@ class Siblings final : public Product {
       }
     }
     // Last, so that it fetches weights beside any kernel that reduces.
-    const int cap = args.max_blocks > 0 ? args.max_blocks : std::numeric_limits<int>::max();
     for (Shares left = division.shares; left != Shares{};)
-      decode(division.decode, take_launch(left, cap), args, stream);
+      decode(division.decode, take_launch(left, max_blocks(args)), args, stream);
   }
 
  private:
@@ -162,9 +158,7 @@ class Siblings final : public Product {
   std::vector<Division> divisions_;  // from one token on; the last serves all further counts
   Division in_one_block_;            // decodes all, if a weight has a kernel that only runs in pairs of blocks
   int most_decoded_ = 0;             // up to this many tokens, no weight needs a workspace
-  // What plan() has given out. No launch asks for it.
-  mutable std::mutex mutex_;
-  mutable std::set<std::string> plans_;
+  mutable PlanTexts plans_;
 };
 
 }  // namespace

@@ -6,8 +6,8 @@
 
 #include "codegen/cuda/composition.hpp"
 #include "runtime/cuda/backend.hpp"
+#include "runtime/cuda/blueprint.hpp"
 #include "runtime/cuda/compiler.hpp"
-#include "runtime/cuda/kernels.hpp"
 #include "runtime/cuda/measure.hpp"
 #include "runtime/library.hpp"
 

@@ -8,6 +8,7 @@
 #include "codegen/host/steps.hpp"
 #include "codegen/siblings.hpp"
 #include "runtime/gate_formula.hpp"
+#include "runtime/launch_args.hpp"
 
 namespace qj::host {
 namespace {
@@ -202,7 +203,7 @@ class Matmul::Launch {
   const Problem& problem_ = matmul_.problem_;
   Layout layout_ = matmul_.layout(args_.tokens);
   std::int64_t slots_ = args_.tokens * problem_.slots();
-  std::int64_t inputs_ = args_.flags & QJ_INPUT_PER_SLOT ? slots_ : args_.tokens;  // rows of x
+  std::int64_t inputs_ = args_.tokens * rows_per_token(problem_, args_);  // rows of x
 };
 
 Matmul::Matmul(const Request& request, const Isa& isa, const FindEntry& find)
