@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "codegen/cuda/tcgen05_family.hpp"
 #include "runtime/api/boundary.hpp"
 #include "runtime/api/structs.hpp"
 #include "runtime/cuda/backend.hpp"
@@ -168,6 +169,14 @@ void apply_plan_setting(const std::shared_ptr<Library>& library, std::string_vie
                         const Device* device) {
   const std::string& plan = library->settings().plan;
   if (plan.empty()) return;
+  // A setting outlives the reason it was made for, and reaches every program.
+  if (const std::string family(cuda::kTcgen05Name);
+      device != nullptr && plan_matches(plan, family) && device->verdict(family) == QJ_FAILED) {
+    library->log().warn_once(fmt::format(
+        "QUANTJIT_PLAN names {}, which failed `quantjit check` on this kind of card; using the planner's choice",
+        family));
+    return;
+  }
   for (Request& request : requests) {
     if (request.problem.operation != Operation::matmul || !request.plan.empty()) continue;
     try {

@@ -23,7 +23,7 @@ void require_tokens(const Problem& problem, std::int64_t tokens, std::int64_t le
 std::vector<Request> read_requests(const Settings& settings, const qj_problem* problems, std::size_t count);
 
 /// Gives the plan setting to the matmuls that have no plan of their own, if it can serve them on `target`: on
-/// `device` if there is one, and else on some device of the target.
+/// `device` if there is one, and else on some device of the target. It cannot choose a family that failed there.
 void apply_plan_setting(const std::shared_ptr<Library>& library, std::string_view target, std::span<Request> requests,
                         const Device* device = nullptr);
 

@@ -51,9 +51,13 @@ const Program& Blueprint::main_program(std::int64_t tokens) const {
 
 Blueprint Gate::blueprint(const Request& request) {
   Blueprint best(as_checked(request), gpu_.target());
-  if (!best.uses_tcgen05() || plan_matches(request.plan, kTcgen05Name)) return best;
+  if (!best.uses_tcgen05()) return best;
   if (!verdict_) verdict_ = read_verdict(gpu_, kTcgen05Name);
   if (verdict_ == QJ_PASSED) return best;
+  if (plan_matches(request.plan, kTcgen05Name)) {
+    warn_of_named_family(gpu_, kTcgen05Name, *verdict_);
+    return best;
+  }
   warn_of_withheld_family(gpu_, kTcgen05Name, *verdict_);
   return {request, gpu_.target()};
 }

@@ -66,4 +66,11 @@ void warn_of_withheld_family(const Gpu& gpu, std::string_view family, qj_verdict
       fmt::format("{} on {}", family, gpu.info().model));
 }
 
+void warn_of_named_family(const Gpu& gpu, std::string_view family, qj_verdict verdict) {
+  gpu.library().log().warn_once(
+      fmt::format("a plan names {}, so {} runs it, though it {} `quantjit check` on this kind of card", family,
+                  gpu.info().name, verdict == QJ_FAILED ? "failed" : "has not passed"),
+      fmt::format("{} by name on {}", family, gpu.info().model));
+}
+
 }  // namespace qj::cuda

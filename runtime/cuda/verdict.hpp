@@ -15,5 +15,7 @@ qj_verdict read_verdict(const Gpu& gpu, std::string_view family);
 void record_verdict(const Gpu& gpu, std::string_view family, bool passed);
 /// Tells the user, once, why a family that would serve goes unused.
 void warn_of_withheld_family(const Gpu& gpu, std::string_view family, qj_verdict verdict);
+/// Tells the user, once, that a family runs without a pass because a plan names it.
+void warn_of_named_family(const Gpu& gpu, std::string_view family, qj_verdict verdict);
 
 }  // namespace qj::cuda

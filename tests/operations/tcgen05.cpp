@@ -163,6 +163,29 @@ TEST_CASE("tcgen05: other problems go to the other families", "[tcgen05]") {
     CHECK(!served(problem));
 }
 
+TEST_CASE("tcgen05: naming it warns without a pass, and the setting cannot name it after a failure", "[tcgen05]") {
+  if (!has_family()) return;
+  const ScratchFolder folder;
+  const auto warnings = [](const Configured& of, const char* words) {
+    return std::ranges::count_if(of.watcher.messages,
+                                 [&](const std::string& text) { return text.find(words) != std::string::npos; });
+  };
+  const Problem problem = scaled(128, 256);
+  for (const qj_verdict verdict : {QJ_UNCHECKED, QJ_PASSED, QJ_FAILED}) {
+    INFO("verdict " << verdict);
+    const Configured own{{"QUANTJIT_CACHE_DIR", folder.path()}};
+    if (verdict != QJ_UNCHECKED) quantjit::check(qj_record_verdict(own.opened.get(), kFamily, verdict));
+    for (const std::int64_t n : {256, 512}) CHECK(is_family(own.prepare(scaled(128, n)).kernel.plan(1)));
+    CHECK(warnings(own, "runs it, though it has not passed") == (verdict == QJ_UNCHECKED ? 1 : 0));
+    CHECK(warnings(own, "runs it, though it failed") == (verdict == QJ_FAILED ? 1 : 0));
+
+    const Configured set{{"QUANTJIT_CACHE_DIR", folder.path()}, {"QUANTJIT_PLAN", kFamily}};
+    CHECK(is_family(set.prepare(unnamed(problem)).kernel.plan(1)) == (verdict != QJ_FAILED));
+    CHECK(warnings(set, "runs it, though") == (verdict == QJ_UNCHECKED ? 1 : 0));
+    CHECK(warnings(set, "QUANTJIT_PLAN names tcgen05, which failed") == (verdict == QJ_FAILED ? 1 : 0));
+  }
+}
+
 TEST_CASE("tcgen05: it is chosen only while the latest verdict is a pass", "[tcgen05]") {
   if (!has_family()) return;
   const ScratchFolder folder;
