@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "codegen/cuda/composition.hpp"
+#include "codegen/cuda/tcgen05_family.hpp"
 #include "codegen/siblings.hpp"
 
 namespace qj::cuda {
@@ -77,15 +78,20 @@ double SiblingPlanner::staged_cost(const Shares& shares, int tokens, int process
   // Each plan's cost has a launch that stages. It takes about as long as one that reduces.
   const double stage_clocks = weights_.front().architecture.has().overlapped_launches ? 2300 : 4000;
   std::set<std::string> forms;
+  bool is_realigned = false;
   double cost = 0;
   for (std::size_t i = 0; i < planners_.size(); ++i) {
     if (shares.at(i) > 0) continue;
     const Planner& planner = *planners_[i];
     const Plan& plan =
         i == 0 && first != nullptr ? *first : *planner.options()[planner.best_option(tokens, processors)].plan;
-    const bool is_staged = !plan.needs().block_scaled &&
-                           !forms.insert(stage_program(weights_[i].problem, plan.needs().staging).source).second;
-    cost += plan.cost(tokens, processors) - (is_staged ? stage_clocks : 0);
+    const Problem& problem = weights_[i].problem;
+    cost += plan.cost(tokens, processors);
+    if (plan.needs().block_scaled) {
+      if (std::exchange(is_realigned, true) && !problem.tiled_input_scales) cost -= kRealignClocks;
+    } else if (!forms.insert(stage_program(problem, plan.needs().staging).source).second) {
+      cost -= stage_clocks;
+    }
   }
   return cost;
 }

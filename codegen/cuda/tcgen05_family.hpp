@@ -10,6 +10,8 @@
 namespace qj::cuda {
 
 inline constexpr std::string_view kTcgen05Name = "tcgen05";
+/// What its cost has for the launch that tiles linear scales.
+inline constexpr double kRealignClocks = 1900;
 extern const Family kTcgen05Family;
 /// What it supports, in words.
 inline constexpr std::string_view kTcgen05Needs =

@@ -58,7 +58,7 @@ Matmul::Matmul(const Gpu& gpu, std::shared_ptr<const Planner> planner, std::span
       problem_(planner_->workload().problem),
       processors_(gpu.processors()),
       expert_bytes_(expert_bytes(problem_)),
-      // An expert's tiles of tokens are few, and lie side by side.
+      // Experts need the flat order, since a block stops at its first empty tile (templates/segments.cuh).
       flat_(problem_.experts > 0 || matrix_bytes(problem_, problem_.n) * planner_->workload().halves() <=
                                         static_cast<std::int64_t>(gpu.info().cache_bytes / 2)),
       helper_(functions.back()) {

@@ -71,7 +71,7 @@ class Matmul {
   const Problem& problem_;
   int processors_;
   std::int64_t expert_bytes_;
-  bool flat_;        // the order of tiles, while the weights fit half of L2
+  bool flat_;        // the order of tiles, with experts or while the weights fit half of L2
   Function helper_;  // reduces or routes
   std::vector<Route> routes_;
   std::vector<Bucket> buckets_;
