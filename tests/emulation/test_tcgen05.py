@@ -6,7 +6,10 @@ import shutil
 import subprocess
 from pathlib import Path
 
+import ml_dtypes
+import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 QUANTJIT = os.environ["QUANTJIT_BIN"]
 EMULATION = Path(QUANTJIT).parents[1] / "emulation"
@@ -29,6 +32,8 @@ BUGS = {
         "if (k > 0) barrier_wait(shared_.full[cursor.stage], cursor.lap);",
         [FAULT, "while a copy to it is in flight"],
     ),
+    "up's bias dropped": ("tcgen05.cuh", "up, gating.up_bias,", "up, nullptr,", ["(with biases and multipliers)"]),
+    "beta ignored": ("elements.cuh", "if (y_.accumulate) {", "if (false) {", ["launched twice: it gave a wrong"]),
     "endless loop": ("tcgen05.cuh", "allow_next_kernel();", 'for (;;) asm volatile("");', ["it hung for 3 s"]),
 }
 
@@ -66,7 +71,7 @@ def passed(tmp_path_factory: pytest.TempPathFactory) -> Path:
     assert AWAITS in log_of_preparing(cache)
     result = quantjit(cache, *CHECK)
     assert result.returncode == 0, result.stderr
-    assert "tcgen05 passed 16 cases, and is now used on" in result.stderr
+    assert "tcgen05 passed 32 cases, and is now used on" in result.stderr
     return cache
 
 
@@ -86,7 +91,7 @@ def test_the_shapes_that_were_asked_for_are_tried_in_the_child(passed: Path) -> 
     layer = ["--format", "MXFP8", "--shape", "128x256", "--types", "mxfp8:f32", "--tokens", "5", "--plan", "tcgen05"]
     result = quantjit(passed, "check", *layer, "--csv")
     assert result.returncode == 0, result.stderr
-    assert "tcgen05 passed 17 cases" in result.stderr
+    assert "tcgen05 passed 33 cases" in result.stderr
     assert "tcgen05 tokens=128" in result.stdout
 
 
@@ -97,23 +102,47 @@ def test_prewarming_serves_before_and_after_a_pass(tmp_path: Path) -> None:
     assert "mma_MXFP8" in result.stderr
 
 
+def plant(passed: Path, folder: Path, bug: tuple[str, str, str], kernels: str) -> Path:
+    """Returns a copy of the cache without the kernels whose names start so, which then get the bug."""
+    name, right, wrong = bug
+    text = (TEMPLATES / name).read_text()
+    assert text.count(right) == 1, f"{name} has changed, so plant the bug anew"
+    (folder / "templates").mkdir()
+    (folder / "templates" / name).write_text(text.replace(right, wrong))
+    cache = folder / "cache"
+    shutil.copytree(passed, cache)
+    for entry in json.loads(quantjit(cache, "cache", "list", "--json").stdout)["entries"]:
+        if entry["name"].startswith(kernels):
+            Path(entry["path"]).unlink()
+    return cache
+
+
+def test_a_failure_on_a_models_own_tensor_takes_the_pass_back(passed: Path, tmp_path: Path) -> None:
+    # Made-up weights give no sum this large.
+    line = "const int column = place.panel * kResults + own;"
+    cache = plant(
+        passed, tmp_path, ("tcgen05.cuh", line, line + "if (results[0].x > 1e9f) results[0].x = 0;"), "tcgen05_f32"
+    )
+    codes = np.random.default_rng(1).standard_normal((256, 128)).astype(ml_dtypes.float8_e4m3fn)
+    save_file({"w.weight": codes, "w.weight_scale": np.full((256, 4), 127 + 40, np.uint8)}, tmp_path / "w.safetensors")
+    options = ["--types", "mxfp8:f32", "--tokens", "5", "--plan", "tcgen05"]
+    templates = str(tmp_path / "templates")
+    result = quantjit(cache, "check", tmp_path / "w.safetensors", *options, QJ_EMULATED_TEMPLATES=templates)
+    assert result.returncode == 1
+    assert "tcgen05 passed 33 cases" in result.stderr
+    assert "FAILED w.weight" in result.stderr
+    assert "tcgen05 will not be used" in result.stderr
+    assert FAILED in log_of_preparing(cache)
+
+
 @pytest.mark.parametrize("bug", BUGS)
 def test_a_failure_is_survived_and_outlasts_an_earlier_pass(passed: Path, tmp_path: Path, bug: str) -> None:
     name, right, wrong, messages = BUGS[bug]
-    text = (TEMPLATES / name).read_text()
-    assert text.count(right) == 1, f"{name} has changed, so plant the bug anew"
-    (tmp_path / "templates").mkdir()
-    (tmp_path / "templates" / name).write_text(text.replace(right, wrong))
-    cache, archive = tmp_path / "cache", tmp_path / "kernels.qjk"
-    shutil.copytree(passed, cache)
-    for entry in json.loads(quantjit(cache, "cache", "list", "--json").stdout)["entries"]:
-        if entry["name"].startswith("tcgen05"):
-            Path(entry["path"]).unlink()
-
+    cache, archive = plant(passed, tmp_path, (name, right, wrong), "tcgen05_f32"), tmp_path / "kernels.qjk"
     limit = ["--time-limit", "3"] if bug == "endless loop" else []
     result = quantjit(cache, *CHECK, *limit, QJ_EMULATED_TEMPLATES=str(tmp_path / "templates"))
     assert result.returncode == 1
-    assert "FAILED tcgen05 on swiglu-clamped MXFP8 896x256" in result.stderr
+    assert "FAILED tcgen05 on swiglu-clamped MXFP8 " in result.stderr
     for message in messages:
         assert message in result.stderr
     assert " ok " in result.stdout

@@ -171,6 +171,39 @@ TEST_CASE("the reference passes right outputs and notices wrong ones") {
   }
 }
 
+TEST_CASE("the reference has a bias and a multiplier for each expert, and biases excuse no error") {
+  enum class Mistake : std::uint8_t { none, no_bias, first_bias, first_multiplier, bias_multiplied };
+  using enum Mistake;
+  const Mistake mistake = GENERATE(none, no_bias, first_bias, first_multiplier, bias_multiplied);
+  constexpr Shape kShape{.k = 64, .n = 30, .experts = 4, .top_k = 1};
+  const Projection projection{quantjit::format_by_name("Q8_0").id, kShape};
+  const std::vector<std::byte> rows = sample_rows(projection.matrices().front());
+  const std::vector<float> w = quantjit::reference_decode(projection.format, rows.data(), 4 * kShape.n * kShape.k);
+  const std::vector<float> x = load_floats(QJ_F32, sample_tokens(kShape.k, QJ_F32));
+  const Routes routes{.ids = {3, 0, 2, 1, 3}};
+  Reference reference(projection, {rows});
+  const DecodedRows& matrix = reference.first_matrix();
+
+  std::vector<float> y;
+  double squared_products = 0;
+  for (auto token = x.begin(); const std::int32_t expert : routes.ids) {
+    const float multiplier = matrix.multipliers().at(mistake == first_multiplier ? 0 : expert);
+    for (std::int64_t row = expert * kShape.n; row < (expert + 1) * kShape.n; ++row) {
+      const float product = multiplier * std::inner_product(token, token + kShape.k, &w[row * kShape.k], 0.0F);
+      const float bias = mistake == no_bias ? 0 : matrix.biases().at(mistake == first_bias ? row % kShape.n : row);
+      y.push_back(product + (mistake == bias_multiplied ? multiplier * bias : bias));
+      squared_products += product * product;
+    }
+    token += kShape.k;
+  }
+  constexpr double kLoosestLimit = 1.5e-4;
+  Reference::Errors errors;
+  reference.compare(projection.problem(QJ_MATMUL), std::as_bytes(std::span(y)), 0, routes, kLoosestLimit, errors,
+                    {.affine = true});
+  CHECK((mistake == none ? errors.nmse() < 1e-10 : errors.nmse() > 10 * kLoosestLimit));
+  if (mistake == none) CHECK(std::abs(errors.squared_expected / squared_products - 1) < 1e-5);
+}
+
 TEST_CASE("the reference of gated experts notices each way to mistake their layout") {
   enum class Mistake : std::uint8_t { none, swapped_halves, next_expert, input_per_token, stray_counted };
   using enum Mistake;

@@ -202,6 +202,16 @@ class Report {
   Verdict worst_;  // the matmul of the current group that came nearest its limit
 };
 
+bool names_family(const std::string& plan) { return plan.find(kOnProbation) != std::string::npos; }
+
+/// Takes back the pass of the family on probation, if this case ran it.
+void blame(const quantjit::Device& device, const Case& one) {
+  if (!names_family(one.plan_text())) return;
+  qj_verdict latest = QJ_NO_CHECK;
+  quantjit::check(qj_family_verdict(device.get(), kOnProbation, &latest));
+  if (latest != QJ_FAILED) conclude({QJ_FAILED, "in a case of the check itself"}, device);
+}
+
 /// Runs a group's cases on these tensors, or on made-up weights if there are none.
 void verify(const quantjit::Device& device, const Group& group, const std::vector<const Tensor*>& tensors,
             Report& report) {
@@ -213,8 +223,14 @@ void verify(const quantjit::Device& device, const Group& group, const std::vecto
     rows.push_back(tensors.empty() ? storage[i] : host_bytes(*tensors[i], storage[i]));
   }
   Verifier verifier(device, group, rows);
-  for (const Case& one : group.cases)
-    report.add(group, tensors.empty() ? "" : names_text(tensors), one, verifier.verify(one));
+  for (const Case& one : group.cases) try {
+      const Verdict verdict = verifier.verify(one);
+      report.add(group, tensors.empty() ? "" : names_text(tensors), one, verdict);
+      if (!verdict.fault.empty()) blame(device, one);
+    } catch (const quantjit::Error& error) {
+      if (error.status() != QJ_OUT_OF_MEMORY) blame(device, one);
+      throw;
+    }
 }
 
 }  // namespace
@@ -257,7 +273,6 @@ void check(const CheckOptions& options) {
   const quantjit::Library library = open_library(options.device.threads);
   const quantjit::Device device(library, options.device.name);
   const bool family_failed = probation && !conclude(*probation, device);
-  const auto names_family = [](const std::string& plan) { return plan.find(kOnProbation) != std::string::npos; };
   if (family_failed && std::ranges::any_of(selection.plans, names_family))
     throw std::runtime_error(fmt::format("--plan names {}, which is not run again after that", kOnProbation));
   std::vector<Group> groups = make_groups(typical_ranking(library, device));

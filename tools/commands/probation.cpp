@@ -13,18 +13,21 @@
 namespace qj::tools {
 namespace {
 
-/// Each pair of blocks gets at least three tiles, so that both sets of sums are used and the first is used again. K
-/// goes round the ring, and the last pair of tiles of tokens has only a part of one.
-Group standard_group(int processors, bool gated, qj_type output) {
-  constexpr std::int64_t kK = 7 * 128;
+/// Each pair of blocks gets at least three tiles, so that both sets of sums are used and the first is used again. The
+/// last pair of tiles of tokens has only a part of one. A long K goes round the ring, and a short one is a single
+/// stage. All cases but the first have biases and multipliers, by their token counts.
+Group standard_group(int processors, bool long_k, bool gated, qj_type output) {
   constexpr std::int64_t kManyTokens = 600;
   const std::int64_t pairs = std::max(processors / 2, 1);
-  Projection projection{QJ_FORMAT_MXFP8, {kK, 256 * (gated ? (pairs + 1) / 2 : pairs)}};
+  Projection projection{QJ_FORMAT_MXFP8, {long_k ? 7 * 128 : 128, 256 * (gated ? (pairs + 1) / 2 : pairs)}};
   if (gated) projection.form.activation = QJ_SWIGLU_CLAMPED;
   projection.scale_layout = gated ? QJ_SCALES_128X4 : QJ_SCALES_LINEAR;  // which takes the kernel that tiles them
   quantjit::Problem problem = projection.problem(QJ_MATMUL, gated ? QJ_UNPACKED : QJ_PACKED, {QJ_MXFP8, output});
   problem.plan = kOnProbation;
-  return {projection, {{problem, kManyTokens}, {problem, 3}}};
+  if (long_k) return {projection, {{problem, kManyTokens + 1}, {problem, 3}}};
+  return {projection,
+          {{.problem = problem, .tokens = kManyTokens, .twice = true},
+           {.problem = problem, .tokens = 131, .twice = true, .odd_strides = true}}};
 }
 
 /// Throws at the first wrong result. Returns how many cases there were.
@@ -34,9 +37,9 @@ std::size_t verify(const quantjit::Device& device, const Group& group, const Ann
   for (const Matrix& matrix : projection.matrices()) rows.push_back(sample_rows(matrix, rows.size()));
   Verifier verifier(device, group, {rows.begin(), rows.end()});
   for (const Case& one : group.cases) {
-    announce(fmt::format("{} {} {} {} {} at {}", group.operation_text(one), projection.format_text(),
-                         projection.shape.text(), one.layout_text(), one.types_text(),
-                         count_text(one.tokens, "token")));
+    announce(fmt::format("{} {} {} {} {} at {}{}{}", group.operation_text(one), projection.format_text(),
+                         projection.shape.text(), one.layout_text(), one.types_text(), count_text(one.tokens, "token"),
+                         one.twice ? ", launched twice" : "", one.odd_strides ? ", with odd strides" : ""));
     if (const Verdict verdict = verifier.verify(one); !verdict.fault.empty())
       throw std::runtime_error("it gave a wrong result: " + verdict.fault);
     announce("");
@@ -81,9 +84,10 @@ std::string run_cases(const DeviceOptions& options, const std::vector<Group>& as
 
 std::vector<Group> probation_groups(const std::vector<Group>& asked, int processors, const Ranking& ranking) {
   std::vector<Group> groups;
-  for (const bool gated : {true, false})
-    for (const qj_type output : {QJ_F32, QJ_F16, QJ_BF16, QJ_MXFP8})
-      groups.push_back(standard_group(processors, gated, output));
+  for (const bool long_k : {true, false})
+    for (const bool gated : {true, false})
+      for (const qj_type output : {QJ_F32, QJ_F16, QJ_BF16, QJ_MXFP8})
+        groups.push_back(standard_group(processors, long_k, gated, output));
   groups.insert(groups.end(), asked.begin(), asked.end());
 
   const auto is_family = [](const std::string& plan) { return plan.starts_with(kOnProbation); };

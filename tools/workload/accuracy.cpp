@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <optional>
 #include <utility>
 
 #include "tools/floats.hpp"
@@ -61,6 +62,51 @@ std::vector<std::byte> download(const Poisoned& y, const Extent& extent, std::st
   return bytes;
 }
 
+/// Copies of a matmul's x and y with an element of poison after each row. Any scales stay where they were.
+class OddStrides {
+ public:
+  OddStrides(const quantjit::Device& device, const quantjit::Buffer& x, const Extent& input, const Extent& output)
+      : input_(input),
+        output_(output),
+        x_(device.upload(spread(x.download(), input))),
+        y_(device, output.rows * stride_bytes(output)) {}
+
+  void apply_to(quantjit::MatmulArgs& args) const {
+    args.x = x_.data(), args.x_stride = input_.width + 1;
+    args.y = y_.data(), args.y_stride = output_.width + 1;
+  }
+
+  /// Copies the rows of y to the start of `dense`. Sets `fault` if anything else was written.
+  void gather(std::vector<std::byte>& dense, std::string& fault) const {
+    const std::vector<std::byte> found = y_.download();
+    for (std::int64_t row = 0; row < output_.rows; ++row)
+      std::copy_n(&found[row * stride_bytes(output_)], output_.row_bytes, &dense[row * output_.row_bytes]);
+    if (found != spread(dense, output_)) fault = "wrote between the rows of its output";
+    if (y_.overrun()) fault = kOverrun;
+  }
+
+ private:
+  static std::size_t stride_bytes(const Extent& extent) { return extent.row_bytes + extent.row_bytes / extent.width; }
+
+  static std::vector<std::byte> spread(const std::vector<std::byte>& dense, const Extent& extent) {
+    std::vector bytes(extent.rows * stride_bytes(extent), kPoison);
+    for (std::int64_t row = 0; row < extent.rows; ++row)
+      std::copy_n(&dense[row * extent.row_bytes], extent.row_bytes, &bytes[row * stride_bytes(extent)]);
+    return bytes;
+  }
+
+  Extent input_;
+  Extent output_;
+  quantjit::Buffer x_;
+  Poisoned y_;
+};
+
+/// The token count decides, so a case that failed does the same when it is asked for alone. Of check's usual counts,
+/// 5 and 267 have biases and multipliers, and 1 and 67 have none.
+Extras extras_of(const Case& one) {
+  return {.affine = one.tokens % 3 != 1, .times = one.twice && one.problem.output != QJ_MXFP8 ? 2 : 1};
+}
+
 Verdict compare_bytes(const Poisoned& result, const std::vector<std::byte>& expected, std::string_view how) {
   const std::vector<std::byte> found = result.download();
   if (const auto differs = std::ranges::mismatch(found, expected).in1; differs != found.end())
@@ -88,7 +134,8 @@ Verifier::Verifier(quantjit::Device device, const Group& group, const std::vecto
     references_.emplace_back(group.projection, rows);
   else
     for (const Projection& own : group.projection.each_alone())
-      references_.emplace_back(own, std::vector{rows.at(references_.size())});
+      references_.emplace_back(own, std::vector{rows.at(references_.size())},
+                               static_cast<std::uint32_t>(references_.size()));
   const std::vector<Matrix> matrices = group.projection.matrices();
   for (std::size_t i = 0; i < matrices.size(); ++i) {
     unpacked_.push_back(upload_rows(device_, rows.at(i), matrices[i].extent()));
@@ -120,41 +167,68 @@ Verdict Verifier::verify(const Case& one) {
 }
 
 Verdict Verifier::verify_matmul(const Case& one) {
-  const quantjit::Problem& problem = one.problem;
-  const Projection& projection = group_.projection;
-  const MatmulExtents extents(projection, problem, one.tokens);
-  const double plain_limit = nmse_limit(problem, one.plan_text());
   std::vector<Reference::Errors> errors(references_.size());
-  const std::int64_t enough_tokens = projection.uses.empty() ? 1 : kEnoughTrainedTokens;
+  const std::int64_t enough_tokens = group_.projection.uses.empty() ? 1 : kEnoughTrainedTokens;
   for (std::int64_t first = 0; first < kTokenPeriod; first += one.tokens) {
     if (first >= enough_tokens && std::ranges::min(errors, {}, &Reference::Errors::compared).compared >= kEnoughOutputs)
       break;
-    const quantjit::Buffer x =
-        upload_rows(device_, tokens(problem.input), projection.input(problem, one.tokens), first);
-    std::vector<Poisoned> ys;
-    for (const Extent& output : extents.outputs()) ys.emplace_back(device_, output.bytes());
-    std::vector<qj_sibling_args> siblings;
-    for (std::size_t i = 1; i < ys.size(); ++i)
-      siblings.push_back(extents.sibling(i, weights(one)[i].data(), ys[i].data()));
-    const Poisoned workspace(device_, one.kernel.workspace_bytes(one.tokens));
-    const Routes routes = skewed_routes(projection, one.tokens, first);
-    const DeviceRoutes on_device(device_, projection, routes);
-    const quantjit::MatmulArgs args{
-        .flags = QJ_CONSTANT_WEIGHTS,  // filling the buffers above waited for the packing
-        .workspace = workspace.data(),
-        .workspace_bytes = workspace.size(),
-        .clamp = problem.activation == QJ_SWIGLU_CLAMPED ? &kCheckedClamp : nullptr,
-        .siblings = siblings.data(),
-    };
-    const std::byte* const up = weights(one).size() > ys.size() ? weights(one).back().data() : nullptr;
-    one.kernel.matmul(
-        extents.add_to(on_device.add_to(args), {weights(one).front().data(), up, x.data(), ys[0].data()}));
-    for (std::size_t i = 0; i < ys.size(); ++i)
-      references_[i].compare(problem, download(ys[i], extents.outputs()[i], errors[i].fault), first, routes,
-                             plain_limit, errors[i]);
-    if (workspace.overrun()) errors[0].fault = kOverrun;
+    launch_matmul(one, first, errors);
   }
-  return judge_outputs(errors, plain_limit);
+  Verdict verdict = judge_outputs(errors, nmse_limit(one.problem, one.plan_text()));
+  if (!verdict.fault.empty() && extras_of(one).affine) verdict.fault += " (with biases and multipliers)";
+  return verdict;
+}
+
+void Verifier::launch_matmul(const Case& one, std::int64_t first, std::vector<Reference::Errors>& errors) {
+  const quantjit::Problem& problem = one.problem;
+  const Projection& projection = group_.projection;
+  const MatmulExtents extents(projection, problem, one.tokens);
+  const Extras extras = extras_of(one);
+  std::vector<quantjit::Buffer> affines;
+  const auto add_affine = [&](const DecodedRows& matrix, const float*& bias, const float*& multiplier) {
+    if (!extras.affine) return;
+    bias = reinterpret_cast<const float*>(affines.emplace_back(device_.upload(matrix.biases())).data());
+    multiplier = reinterpret_cast<const float*>(affines.emplace_back(device_.upload(matrix.multipliers())).data());
+  };
+
+  const Extent input = projection.input(problem, one.tokens);
+  const quantjit::Buffer x = upload_rows(device_, tokens(problem.input), input, first);
+  std::vector<Poisoned> ys;
+  for (const Extent& output : extents.outputs()) ys.emplace_back(device_, output.bytes());
+  std::vector<qj_sibling_args> siblings;
+  for (std::size_t i = 1; i < ys.size(); ++i) {
+    qj_sibling_args& own = siblings.emplace_back(extents.sibling(i, weights(one)[i].data(), ys[i].data()));
+    add_affine(references_[i].first_matrix(), own.bias, own.multiplier);
+  }
+  const Poisoned workspace(device_, one.kernel.workspace_bytes(one.tokens));
+  const Routes routes = skewed_routes(projection, one.tokens, first);
+  const DeviceRoutes on_device(device_, projection, routes);
+  quantjit::MatmulArgs args{
+      .flags = QJ_CONSTANT_WEIGHTS,  // filling the buffers above waited for the packing
+      .workspace = workspace.data(),
+      .workspace_bytes = workspace.size(),
+      .clamp = problem.activation == QJ_SWIGLU_CLAMPED ? &kCheckedClamp : nullptr,
+      .siblings = siblings.data(),
+  };
+  const std::byte* const up = weights(one).size() > ys.size() ? weights(one).back().data() : nullptr;
+  args = extents.add_to(on_device.add_to(args), {weights(one).front().data(), up, x.data(), ys[0].data()});
+  add_affine(references_[0].first_matrix(), args.bias, args.multiplier);
+  if (up != nullptr) add_affine(references_[0].last_matrix(), args.up_bias, args.up_multiplier);
+  std::optional<OddStrides> odd;
+  if (one.odd_strides) odd.emplace(device_, x, input, extents.outputs()[0]).apply_to(args);
+
+  one.kernel.matmul(args);
+  // A rounded result plus the same result rounds to twice the former, so the limits hold as they are.
+  args.beta = static_cast<float>(extras.times - 1);
+  if (one.twice) one.kernel.matmul(args);
+
+  const double plain_limit = nmse_limit(problem, one.plan_text());
+  for (std::size_t i = 0; i < ys.size(); ++i) {
+    std::vector<std::byte> y = download(ys[i], extents.outputs()[i], errors[i].fault);
+    if (odd) odd->gather(y, errors[i].fault);
+    references_[i].compare(problem, y, first, routes, plain_limit, errors[i], extras);
+  }
+  if (workspace.overrun()) errors[0].fault = kOverrun;
 }
 
 Verdict Verifier::verify_dequantize(const Case& one, const std::vector<std::int32_t>& chosen_rows) {

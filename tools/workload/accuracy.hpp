@@ -30,6 +30,8 @@ class Verifier {
 
  private:
   Verdict verify_matmul(const Case& one);
+  /// Runs it on the sample tokens from `first` on, and adds to the errors of each output.
+  void launch_matmul(const Case& one, std::int64_t first, std::vector<Reference::Errors>& errors);
   Verdict verify_dequantize(const Case& one, const std::vector<std::int32_t>& chosen_rows);
   Verdict verify_quantize(const Case& one);
   Verdict verify_round_trip(const Case& one);

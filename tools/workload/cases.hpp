@@ -16,6 +16,9 @@ struct Case {
   quantjit::Problem problem;
   std::int64_t tokens = 0;  // 0 unless it is a matmul or quantize
   quantjit::Kernel kernel{};
+  // How check launches a matmul with one output.
+  bool twice = false;  // back to back, and the second time with beta = 1 unless the output is MXFP8
+  bool odd_strides = false;
 
   /// Whether it reads packed weights, or writes them.
   [[nodiscard]] bool needs_packing() const;

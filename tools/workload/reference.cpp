@@ -7,6 +7,7 @@
 #include <cmath>
 #include <numbers>
 #include <numeric>
+#include <random>
 
 #include "tools/floats.hpp"
 
@@ -19,6 +20,8 @@ constexpr double kOutlierDeviations = 12;
 constexpr std::int64_t kLeastRowsOfEach = 8;
 /// No activation's gate factor is steeper: GELU's slope peaks at 1.129, and SiLU's at 1.100.
 constexpr double kSteepestGate = 1.13;
+/// As a share of a row's usual product. Leaving such biases out is still 50 times the loosest limit.
+constexpr double kLargestBias = 0.15;
 
 /// An activation is the product of these two factors.
 double gate_factor(qj_activation activation, double gate) {
@@ -58,8 +61,9 @@ double nmse_limit(const quantjit::Problem& problem, std::string_view plan) {
   return limit + roundoff * roundoff / 3;
 }
 
-DecodedRows::DecodedRows(const Matrix& matrix, std::span<const std::byte> bytes, std::int64_t outputs)
-    : k_(matrix.k), index_of_row_(matrix.all_rows(), -1) {
+DecodedRows::DecodedRows(const Matrix& matrix, std::span<const std::byte> bytes, std::int64_t outputs,
+                         std::uint32_t seed)
+    : k_(matrix.k), n_(matrix.n), index_of_row_(matrix.all_rows(), -1) {
   const auto period = static_cast<std::int64_t>(bytes.size() / matrix.row_bytes());
   const std::int64_t run = period <= kRowPeriod ? period : outputs;
   const std::int64_t of_each = std::min(run, std::max(kRowPeriod / (period / run), kLeastRowsOfEach));
@@ -76,6 +80,17 @@ DecodedRows::DecodedRows(const Matrix& matrix, std::span<const std::byte> bytes,
   // A row of next to nothing may underflow without harm, so none is judged on a finer scale than the mean.
   const double mean = std::reduce(scales_.begin(), scales_.end()) / static_cast<double>(scales_.size());
   for (double& scale : scales_) scale = std::max(scale, mean);
+
+  // Multipliers are near 1 in size, so that results stay in the range of any output type.
+  std::mt19937 random(seed);
+  for (int expert = 0; expert < std::max(matrix.experts, 1); ++expert) {
+    const float size = std::uniform_real_distribution(0.6F, 0.95F)(random);
+    multipliers_.push_back((seed + expert) % 2 == 0 ? size : -size);
+  }
+  for (const std::int32_t index : index_of_row_) {
+    const double scale = index >= 0 && std::isfinite(scales_[index]) ? scales_[index] : 0;
+    biases_.push_back(static_cast<float>(scale * std::uniform_real_distribution(-kLargestBias, kLargestBias)(random)));
+  }
 }
 
 std::span<const float> DecodedRows::weights(std::int64_t row) const {
@@ -83,7 +98,8 @@ std::span<const float> DecodedRows::weights(std::int64_t row) const {
   return index < 0 ? std::span<const float>() : std::span(weights_).subspan(index * k_, k_);
 }
 
-void DecodedRows::use(qj_type input) {
+void DecodedRows::use(qj_type input, bool affine) {
+  affine_ = affine;
   std::vector<double>& products = products_[input];
   if (products.empty()) {
     const std::vector<float> x = load_floats(input, sample_tokens(k_, input));
@@ -99,13 +115,17 @@ void DecodedRows::use(qj_type input) {
 std::optional<DecodedRows::Product> DecodedRows::product(std::int64_t token, std::int64_t row) const {
   const std::int32_t index = index_of_row_[row];
   if (index < 0) return std::nullopt;
-  return Product{in_use_[token % kTokenPeriod * rows_.size() + index], scales_[index]};
+  const double multiplier = affine_ ? multipliers_[row / n_] : 1;
+  const double bias = affine_ ? biases_[row] : 0;
+  return Product{multiplier * in_use_[token % kTokenPeriod * rows_.size() + index] + bias,
+                 std::abs(multiplier) * scales_[index], bias};
 }
 
-Reference::Reference(const Projection& projection, const std::vector<std::span<const std::byte>>& rows)
+Reference::Reference(const Projection& projection, const std::vector<std::span<const std::byte>>& rows,
+                     std::uint32_t seed)
     : shape_(projection.shape), form_(projection.form) {
   for (const Matrix& matrix : projection.matrices())
-    matrices_.emplace_back(matrix, rows.at(matrices_.size()), shape_.n);
+    matrices_.emplace_back(matrix, rows.at(matrices_.size()), shape_.n, seed++);
 }
 
 std::optional<Reference::Expected> Reference::of_expert(std::int64_t expert, std::int64_t token, std::int64_t column,
@@ -114,7 +134,7 @@ std::optional<Reference::Expected> Reference::of_expert(std::int64_t expert, std
   const std::int64_t row = expert * (shape_.n + up_offset) + column;
   const auto gate = matrices_.front().product(token, row);
   if (!gate) return std::nullopt;
-  if (form_.activation == QJ_NOT_GATED) return Expected{gate->value, tolerance * gate->scale};
+  if (form_.activation == QJ_NOT_GATED) return Expected{gate->value, tolerance * gate->scale, 0, gate->bias};
   const auto up = matrices_.back().product(token, row + up_offset);
   if (!up) return std::nullopt;
 
@@ -141,6 +161,7 @@ std::optional<Reference::Expected> Reference::of_output(std::int64_t row, std::i
     if (!term) return std::nullopt;
     const double weight = form_.combine ? routes.weights[slot] : 1;
     sum.value += weight * term->value;
+    sum.bias += weight * term->bias;
     sum.tolerance += std::abs(weight) * term->tolerance;
     sum.squared_response += squared(weight) * term->squared_response;
   }
@@ -148,8 +169,8 @@ std::optional<Reference::Expected> Reference::of_output(std::int64_t row, std::i
 }
 
 void Reference::compare(const quantjit::Problem& problem, std::span<const std::byte> y, std::int64_t first_token,
-                        const Routes& routes, double limit, Errors& errors) {
-  for (DecodedRows& matrix : matrices_) matrix.use(problem.input);
+                        const Routes& routes, double limit, Errors& errors, Extras extras) {
+  for (DecodedRows& matrix : matrices_) matrix.use(problem.input, extras.affine);
   const double tolerance = kOutlierDeviations * std::sqrt(limit);
   const std::size_t step = bytes_of(problem.output);
   const bool scaled = problem.output == QJ_MXFP8;
@@ -157,8 +178,8 @@ void Reference::compare(const quantjit::Problem& problem, std::span<const std::b
   for (std::int64_t row = 0; at < (scaled ? code_count(y) : y.size()); ++row) {
     for (std::int64_t column = 0; column < shape_.n; ++column, at += step) {
       const std::optional<Expected> expected = of_output(row, column, first_token, routes, tolerance);
-      const double found =
-          scaled ? nearest_unquantized(y, at, expected.value_or(Expected{}).value) : load_float(problem.output, &y[at]);
+      const double found = scaled ? nearest_unquantized(y, at, expected.value_or(Expected{}).value)
+                                  : load_float(problem.output, &y[at]) / static_cast<double>(extras.times);
       if (!std::isfinite(found) && errors.fault.empty())
         errors.fault = fmt::format("y[{}, {}] is {}: it was not written, {}or a weight is not finite", row, column,
                                    found, scaled ? "its scale is too large, " : "");
@@ -167,7 +188,7 @@ void Reference::compare(const quantjit::Problem& problem, std::span<const std::b
       if (std::abs(error) > expected->tolerance && errors.fault.empty())
         errors.fault = fmt::format("y[{}, {}] is {:.6g} in place of {:.6g}", row, column, found, expected->value);
       errors.squared_error += squared(error);
-      errors.squared_expected += squared(expected->value);
+      errors.squared_expected += squared(expected->value - expected->bias);
       errors.squared_response += expected->squared_response;
       errors.compared += expected->tolerance > 0 ? 1 : 0;  // the zeros of a slot with no expert say nothing of the NMSE
     }
