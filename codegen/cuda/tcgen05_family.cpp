@@ -59,8 +59,7 @@ class Tcgen05Plan final : public Plan {
 
   /// No card has timed it. The rates are the published ones, and the latencies estimates from Hopper's.
   [[nodiscard]] double cost(int tokens, int processors) const override {
-    constexpr double kStart = 3000;  // from the last kernel's end to the first product
-    constexpr double kRealigning = 1900;
+    constexpr double kStart = 3000;    // from the last kernel's end to the first product
     constexpr double kHandOver = 500;  // from a tile's last MMA, through the shared chunk, to the next tile's first
     constexpr double kWriting = 3000;  // which hides behind the next tile
     const Card& card = workload_.card;
@@ -73,7 +72,7 @@ class Tcgen05Plan final : public Plan {
     const double memory = workload_.memory_clocks(
         static_cast<double>(problem_.format->bytes(problem_.k) * (workload_.halves() * problem_.n + tokens)),
         processors);
-    return kStart + (problem_.tiled_input_scales ? 0 : kRealigning) + overlapped(waves * tile, memory, 6) + kWriting;
+    return kStart + (problem_.tiled_input_scales ? 0 : kRealignClocks) + overlapped(waves * tile, memory, 6) + kWriting;
   }
 
  private:

@@ -28,8 +28,9 @@ struct Parameters {
   int blocks = 1;  // that share each tile of activations
 
   [[nodiscard]] int warps() const { return groups * kGroupWarps; }
-  /// Only wide tiles are often repeated along the tokens, and so have a last one to narrow.
-  [[nodiscard]] int narrow_tokens() const { return tokens >= 128 ? tokens / 2 : tokens; }
+  /// Only wide tiles are often repeated along the tokens, and so have a last one to narrow. With 144, three groups
+  /// have no registers for a second loop.
+  [[nodiscard]] int narrow_tokens() const { return tokens >= 128 && tokens != 144 ? tokens / 2 : tokens; }
   [[nodiscard]] int most_blocks() const { return floats ? tokens / narrow_tokens() : 1; }
   /// Narrow tiles put several chunks behind one barrier.
   [[nodiscard]] int stage_chunks(const Tile& tile) const {

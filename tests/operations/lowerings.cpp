@@ -165,7 +165,8 @@ TEST_CASE("Every E4M3 code is multiplied at its value, under every finite scale"
       if (found[i % kK * kN + i / kK] != wanted && (wrong_rows.empty() || wrong_rows.back() != i / kK))
         wrong_rows.push_back(i / kK);
     }
-    CHECK(wrong_rows == std::vector<std::int64_t>{});
+    CAPTURE(wrong_rows);
+    CHECK(wrong_rows.empty());
   }
 }
 
