@@ -24,7 +24,9 @@ template <class Plan, int kHeight = 1>
 class Epilogue {
   static constexpr int kTokens = Plan::kTokens;
   static constexpr bool kScaled = kIsScaled<typename Plan::Out>;
-  static constexpr int kBatch = kScaled && kTokens % 16 == 0 ? 4 : kTokens % 32 == 0 ? 8 : 2;  // of the thread's tokens
+  static constexpr int kBatch = kTokens % 32 == 0 && !kScaled ? 8
+                                : kTokens % 16 == 0           ? 4
+                                                              : 2;  // of the thread's tokens
   static constexpr int kLaneTokens = divide_up(kTokens, kWarpSize);
   static constexpr bool kTrades = Plan::kGated && kHeight == 1;
 
@@ -45,8 +47,10 @@ class Epilogue {
     for (int i = 0; i < kLaneTokens; ++i) {
       const int token = job_.first_token + i * kWarpSize + lane;
       const int end = job_.first_token + job_.tokens;
-      token_factors_[i] = token_factor(arguments.token_factors, token, end);
-      if constexpr (Plan::kExperts) slots_[i] = arguments.routes.slots[lesser(token, end - 1)];
+      if constexpr (Plan::kExperts)
+        tokens_[i] = reinterpret_cast<const u32*>(arguments.token_factors)[lesser(token, end - 1)];
+      else
+        tokens_[i] = bits_of(token_factor(arguments.token_factors, token, end));
     }
   }
 
@@ -95,7 +99,7 @@ class Epilogue {
     for (int token = 0; token < kTokens; token += 4 * kBatch) {
       Float2 pairs[kBatch];
       take(pairs, sums, terms, token, lane);
-      put(store, pairs, token, lane % 4 * 2, token_of);
+      put(store, pairs, token, lane % 4 * 2, [](int i) { return token_of(i); });
     }
   }
 
@@ -130,7 +134,7 @@ class Epilogue {
       } else {
         QJ_UNROLL
         for (int i = 0; i < kBatch; ++i) pairs[0][i] = activate(formula, pairs[0][i], pairs[kHeight - 1][i]);
-        put(store, pairs[0], token, lane % 4 * 2, token_of);
+        put(store, pairs[0], token, lane % 4 * 2, [](int i) { return token_of(i); });
       }
     }
   }
@@ -180,7 +184,7 @@ class Epilogue {
   /// The line of y for the tile's token `token + own`, of which the first is a constant. The whole warp calls this.
   [[nodiscard]] QJ_DEVICE int line_of(int token, int own) const {
     if constexpr (!Plan::kExperts) return job_.first_token + token + own;
-    return static_cast<int>(shuffle(slots_[token / kWarpSize], token % kWarpSize + own));
+    return SlotTag{shuffle(tokens_[token / kWarpSize], token % kWarpSize + own)}.slot();
   }
 
   [[nodiscard]] QJ_DEVICE int row_of(int own, int lane) const {
@@ -196,7 +200,8 @@ class Epilogue {
     QJ_UNROLL
     for (int i = 0; i < kBatch; ++i) {
       const int first = token / 2 + i / 2 * 4 + i % 2;
-      const float factor = shuffle(token_factors_[token / kWarpSize], token % kWarpSize + token_of(i) + lane % 4 * 2);
+      const u32 bits = shuffle(tokens_[token / kWarpSize], token % kWarpSize + token_of(i) + lane % 4 * 2);
+      const float factor = Plan::kExperts ? SlotTag{bits}.factor() : float_of(bits);
       pairs[i] = terms(Float2{sums[first], sums[first + 2]} * factor);
     }
   }
@@ -221,8 +226,7 @@ class Epilogue {
   Segment segment_;
   Job job_;
   int lane_;
-  float token_factors_[kLaneTokens];
-  u32 slots_[kLaneTokens];
+  u32 tokens_[kLaneTokens];  // the bits of factors, or SlotTags
 };
 
 }  // namespace qj::gpu

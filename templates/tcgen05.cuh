@@ -29,6 +29,7 @@ class Tcgen05 {
   static constexpr int kWriterWarps = Tile::kRows / kWarpSize;  // they come first, so that warp w has quarter w
   static constexpr int kFetchWarp = kWriterWarps;
   static constexpr int kMmaWarp = kWriterWarps + 1;
+  static_assert(Plan::kThreads == (kMmaWarp + 1) * kWarpSize);
   static constexpr u16 kBothBlocks = 0b11;
   static constexpr int kStageBytes = 2 * Tile::kBytes + 3 * Tile::kScaleBytes;
 
@@ -210,8 +211,8 @@ class Tcgen05 {
       QJ_NO_UNROLL
       for (int done = 0; done < kResults; done += kChunkColumns) {
         const int own = parity == 0 ? kResults - kChunkColumns - done : done;  // from the shared chunk on
-        Chunk results;
-        Chunk up;
+        SumChunk results;
+        SumChunk up;
         sync_warp();  // its lanes must load as one
         load_columns(results, sums + own);
         if constexpr (Plan::kGated) load_columns(up, sums + Tile::kRows + own);

@@ -96,11 +96,15 @@ class DecodePlan final : public DecodeLoop {
   }
 
   [[nodiscard]] double cost(int tokens, int processors) const override {
+    return cost_among(tokens, processors, workload_.weight_clocks(processors));
+  }
+
+  [[nodiscard]] double cost_among(int tokens, int processors, double weight_clocks) const override {
     // Fitted to an H100.
     constexpr double kStartAndFinish = 1550;
     constexpr double kPerConversion = 24;  // of any warp's k tile of activations
     constexpr double kPerTokenConverted = 6;
-    constexpr double kGrouping = 1200;
+    constexpr double kGrouping = 2800;
 
     const auto [waves, rows, reads, shared] =
         grouped() ? grouped_load(tokens, processors) : even_load(tokens, processors);
@@ -112,8 +116,7 @@ class DecodePlan final : public DecodeLoop {
     const double per_shared_byte = workload_.problem.packed ? 1.25 : 2;
     const double l2_bytes = conversions * p_.tokens * workload_.tile.k() * bytes_of(workload_.problem.input) +
                             (shared ? per_shared_byte * rows * workload_.k_tiles() * decoder_.tile_bytes : 0);
-    const double feed = overlapped(reads * workload_.weight_clocks(processors),
-                                   waves * l2_bytes / workload_.card.l2_bytes_per_clock, 4);
+    const double feed = overlapped(reads * weight_clocks, waves * l2_bytes / workload_.card.l2_bytes_per_clock, 4);
     return error_price(p_.with) * (overlapped(waves * work, kStartAndFinish + feed, 6) + (grouped() ? kGrouping : 0));
   }
 
@@ -135,9 +138,11 @@ class DecodePlan final : public DecodeLoop {
   [[nodiscard]] Load even_load(int tokens, int processors) const {
     const gpu::EvenPanels panels = launch(tokens, processors, 1).panels;
     const bool experts = workload_.problem.experts > 0;
+    const Slots slots(workload_.problem, tokens);
     return {.jobs = static_cast<double>(ceil_div(panels.tiles, processors)),
             .rows = panels.row_tiles(0) * band_tiles(),
-            .reads = experts ? panels.token_tiles.value() : 1.0,  // two slots seldom read an expert at the same time
+            .reads = experts ? (slots.experts_above(0) + static_cast<double>(slots.count)) / 2
+                             : 1,  // L2 serves some repeats
             .shared = panels.token_tiles.value() > 1 && !experts};
   }
 
@@ -183,14 +188,15 @@ std::optional<Parameters> fit_block(const Workload& workload, const Decoder& dec
   const double rings_bytes = std::min(112 << 10, workload.shared_bytes(with) / 2);
   constexpr int kLeastPanel = 4;  // tiles of rows that share each conversion of activations
   const bool asynchronous = workload.architecture.has().async_copies;
+  const bool grouped = workload.problem.experts > 0 && tokens > 1;
   for (const int warps : {kMostDecodeWarps, 12, 8, 4}) {
     // Four tokens' activations take more registers than 16 warps can have, and so does a large tile on its way.
-    const int registers = (tokens < 4 ? 104 : 136) + (asynchronous ? 0 : decoder.tile_bytes / 100);
+    const int registers = (tokens < 4 ? 104 : 136) + (grouped ? 12 : 0) + (asynchronous ? 0 : decoder.tile_bytes / 100);
     if (warps > most_warps || registers * warps * gpu::kWarpSize > kRegistersPerProcessor) continue;
     const int depth =
         asynchronous ? std::max(static_cast<int>(std::lround(rings_bytes / (warps * decoder.tile_bytes))), 2) : 1;
     const int columns_bytes = columns_of(workload, decoder, with, tokens).bytes;
-    const int jobs_bytes = workload.problem.experts > 0 && tokens > 1 ? 7 * gpu::kGroupedSlots : 16;
+    const int jobs_bytes = grouped ? 7 * gpu::kGroupedSlots : 16;
     const int block_bytes = workload.shared_bytes(with) - decoder.codebook_bytes - jobs_bytes;
     const int sums_bytes = block_bytes / warps - ring_bytes(decoder, depth) - columns_bytes;
     const int panel = sums_bytes / (gpu::kTileRows * tokens * static_cast<int>(sizeof(float)));

@@ -24,15 +24,24 @@ struct Parameters {
   int tokens;      // in a tile
   int groups;      // of consumer warps
   bool floats;     // the weights are floats, which take much of L2's time
+  bool experts;    // whose tiles are found through memory
   int blocks = 1;  // that share each tile of activations
 
   [[nodiscard]] int warps() const { return groups * kGroupWarps; }
-  /// Only wide tiles are often repeated along the tokens, and so have a last one to narrow.
-  [[nodiscard]] int narrow_tokens() const { return tokens >= 128 ? tokens / 2 : tokens; }
+  /// Only wide tiles are often repeated along the tokens, and so have a last one to narrow. With 144, three groups
+  /// have no registers for a second loop.
+  [[nodiscard]] int narrow_tokens() const { return tokens >= 128 && tokens != 144 ? tokens / 2 : tokens; }
   [[nodiscard]] int most_blocks() const { return floats ? tokens / narrow_tokens() : 1; }
   /// Narrow tiles put several chunks behind one barrier.
   [[nodiscard]] int stage_chunks(const Tile& tile) const {
     return std::min(tile.k() / gpu::kChunkK, std::clamp(128 / tokens, 1, 4));
+  }
+  /// Of the last k tile, in whole stages. Leaving out its padding takes registers that the widest tiles lack.
+  [[nodiscard]] int last_chunks(const Workload& workload) const {
+    const int tile_k = workload.tile.k();
+    const int k =
+        wanted_registers() > most_registers() ? tile_k : static_cast<int>(workload.problem.k - 1) % tile_k + 1;
+    return round_up(ceil_div(k, gpu::kChunkK), stage_chunks(workload.tile));
   }
   /// Whether a warp decodes while its own MMAs run. With enough other warps, the registers are better saved.
   [[nodiscard]] bool overlap() const { return groups <= 2 || (groups == 3 && tokens > 64); }
@@ -45,7 +54,9 @@ struct Parameters {
   [[nodiscard]] int most_registers() const {
     return std::min((registers_for(warps() + kGroupWarps) * (groups + 1) - kProducerRegisters) / groups, 255) / 8 * 8;
   }
-  [[nodiscard]] int launch_registers() const { return std::min(wanted_registers(), registers_for(warps() + 1)); }
+  [[nodiscard]] int launch_registers() const {
+    return std::min(wanted_registers() + (experts ? 8 : 0), registers_for(warps() + 1));
+  }
 };
 
 /// How shared memory is divided between the two rings.
@@ -103,9 +114,11 @@ bool crowded(const Workload& workload, const Parameters& p) {
 Timing timing(const Workload& workload, const Decoder& decoder, const Parameters& p) {
   constexpr double kCrowded = 1200;    // blocks start late if they do not fit beside a staging block
   constexpr double kLoneGroup = 1.03;  // one group alone stalls its fetches whenever it waits
+  const double last = static_cast<double>(p.last_chunks(workload)) * gpu::kChunkK / workload.tile.k();
+  const double done = (workload.k_tiles() - 1 + last) / workload.k_tiles();
   return {.start = 4900 + (crowded(workload, p) ? kCrowded : 0),
-          .unit = unit_clocks(workload, decoder, p, p.tokens),
-          .narrow_unit = unit_clocks(workload, decoder, p, p.narrow_tokens()),
+          .unit = done * unit_clocks(workload, decoder, p, p.tokens),
+          .narrow_unit = done * unit_clocks(workload, decoder, p, p.narrow_tokens()),
           .memory_share = p.groups == 1 ? kLoneGroup : 1,
           .reduce_launch = 2300};
 }
@@ -145,6 +158,7 @@ class WgmmaPlan final : public PersistentPlan {
                                         {"kOverlap", p_.overlap() ? 1 : 0},
                                         {"kStages", rings.stages},
                                         {"kStageChunks", p_.stage_chunks(workload().tile)},
+                                        {"kLastChunks", p_.last_chunks(workload())},
                                         {"kDepth", rings.depth},
                                         {"kConsumerRegisters", uneven ? p_.most_registers() : 0},
                                         {"kProducerRegisters", kProducerRegisters}}),
@@ -160,17 +174,18 @@ class WgmmaPlan final : public PersistentPlan {
 };
 
 Plans candidates(const Workload& workload) {
-  constexpr int kSpareRegisters = 24;  // of those wanted, this many can be done without
   const Arithmetic with = workload.arithmetics_for_many_tokens().front();
   const auto decoder = std::make_shared<const Decoder>(decoder_for(workload, with));
   const bool floats = std::holds_alternative<Float>(workload.problem.format->code);
+  // Of those wanted, this many can be done without. Weights of under 5 bits hold fewer.
+  const int spare_registers = decoder->tile_bytes * 8 < 5 * gpu::kTileRows * workload.tile.k() ? 24 : 16;
   Plans plans;
   for (const int tokens : {8, 16, 32, 48, 64, 80, 96, 128, 144, 160, 192, 256})
     for (const int groups : {1, 2, 3, 4}) {
       // These suit counts that scatter about a power of two.
       if ((tokens == 80 || tokens == 144 || tokens == 160) && workload.problem.experts == 0) continue;
-      Parameters shape{.tokens = tokens, .groups = groups, .floats = floats};
-      if (shape.wanted_registers() - kSpareRegisters > shape.most_registers() ||
+      Parameters shape{.tokens = tokens, .groups = groups, .floats = floats, .experts = workload.problem.experts > 0};
+      if (shape.wanted_registers() - spare_registers > shape.most_registers() ||
           Rings(workload, *decoder, shape).stages < 3)
         continue;
       for (; shape.blocks <= shape.most_blocks(); ++shape.blocks)

@@ -8,6 +8,7 @@
 
 #include "codegen/problem.hpp"
 #include "runtime/cuda/gpu.hpp"
+#include "runtime/launch_args.hpp"
 #include "templates/elementwise_arguments.cuh"
 
 namespace qj::cuda {
@@ -33,7 +34,7 @@ inline gpu::Elementwise lines_of(const Problem& problem, const Function& functio
 
 /// For a kernel whose blocks loop over their jobs, under the caller's cap.
 inline int blocks_for(const Gpu& gpu, std::int64_t jobs, const qj_matmul_args& args) {
-  return args.max_blocks > 0 ? std::min(gpu.blocks_for(jobs), args.max_blocks) : gpu.blocks_for(jobs);
+  return std::min(gpu.blocks_for(jobs), max_blocks(args));
 }
 
 }  // namespace qj::cuda

@@ -2,13 +2,13 @@
 
 #include <algorithm>
 #include <cstdint>
-#include <limits>
 
 #include "codegen/cuda/programs.hpp"
 #include "codegen/cuda/tcgen05_family.hpp"
 #include "runtime/cuda/tcgen05.hpp"
 #include "runtime/cuda/weights.hpp"
 #include "runtime/gate_formula.hpp"
+#include "runtime/launch_args.hpp"
 
 namespace qj::cuda {
 namespace {
@@ -20,10 +20,6 @@ constexpr std::int64_t bucket_of(std::int64_t tokens) {
 }
 
 bool stages(const Plan* plan) { return plan->needs().tile_tokens > 0; }
-
-int max_blocks(const qj_matmul_args& args) {
-  return args.max_blocks > 0 ? args.max_blocks : std::numeric_limits<int>::max();
-}
 
 }  // namespace
 
@@ -62,7 +58,7 @@ Matmul::Matmul(const Gpu& gpu, std::shared_ptr<const Planner> planner, std::span
       problem_(planner_->workload().problem),
       processors_(gpu.processors()),
       expert_bytes_(expert_bytes(problem_)),
-      // An expert's tiles of tokens are few, and lie side by side.
+      // Experts need the flat order, since a block stops at its first empty tile (templates/segments.cuh).
       flat_(problem_.experts > 0 || matrix_bytes(problem_, problem_.n) * planner_->workload().halves() <=
                                         static_cast<std::int64_t>(gpu.info().cache_bytes / 2)),
       helper_(functions.back()) {
@@ -122,8 +118,8 @@ const Matmul::Route& Matmul::route_for(const qj_matmul_args& args) const {
 }
 
 gpu::MatmulArguments Matmul::arguments_of(const gpu::WeightMatrix& weights, const qj_matmul_args& args) const {
-  const int slots_per_input = (args.flags & QJ_INPUT_PER_SLOT) != 0 ? 1 : problem_.slots();
-  const int inputs = static_cast<int>(args.tokens * problem_.slots() / slots_per_input);
+  const int slots_per_input = problem_.slots() / rows_per_token(problem_, args);
+  const int inputs = static_cast<int>(args.tokens * rows_per_token(problem_, args));
   gpu::MatmulArguments arguments{};
   arguments.weights = weights;
   arguments.weights.expert_bytes = expert_bytes_;
@@ -140,7 +136,7 @@ gpu::MatmulArguments Matmul::arguments_of(const gpu::WeightMatrix& weights, cons
   } else if (problem_.gated()) {
     arguments.weights.up_offset = bytes_between(weights.bytes, args.up_weights);
   }
-  arguments.routes = {args.ids, problem_.experts, gpu::Divisor(slots_per_input), nullptr, nullptr};
+  arguments.routes = {args.ids, problem_.experts, gpu::Divisor(slots_per_input), nullptr};
   return arguments;
 }
 
@@ -174,7 +170,6 @@ gpu::Scatter Matmul::sort_slots(gpu::MatmulArguments& arguments, const Route& ro
                                 const qj_matmul_args& args, CUstream stream) const {
   const Slots slots(problem_, args.tokens);
   arguments.routes.tiles = workspace.tiles;
-  arguments.routes.slots = workspace.slots;
   const gpu::RouteArguments routing{.routes = arguments.routes,
                                     .slots = static_cast<int>(slots.count),
                                     .tile_tokens = route.needs.tile_tokens,
@@ -214,7 +209,7 @@ void Matmul::stage(gpu::MatmulArguments& arguments, const Route& route, const qj
       .staged_stride = form.rows() ? static_cast<int>(route.scratch.token_bytes / sizeof(gpu::Half)) : groups,
       .token_factors = workspace.token_factors,
       .scatter = experts ? sort_slots(arguments, route, workspace, args, stream) : gpu::Scatter{}};
-  arguments.token_factors = as_stored ? nullptr : staging.token_factors;
+  arguments.token_factors = as_stored && !experts ? nullptr : staging.token_factors;
   if (form.rows())
     arguments.staged = encode_map(staging.staged, problem_.k, experts ? workspace.staged_tokens : args.tokens,
                                   staging.staged_stride, needs.box_tokens);

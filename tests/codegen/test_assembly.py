@@ -47,6 +47,7 @@ INSTRUCTIONS = {
 }
 DENSE = ["--shape", "4096x12288"]
 EXPERTS = ["--shape", "2048x768x128x8"]
+PADDED = ["--shape", "2880x12288"]
 GATED = ["--activation", "swiglu"]
 VARIANTS = {
     "plain": DENSE,
@@ -121,7 +122,9 @@ def select_cases() -> list[Case]:
         if len(meetings - met) >= wanted:
             met |= meetings
             chosen.append(case)
-    return sorted(chosen)
+    # Rows of 2880 end in the middle of a tile, which wgmma then cuts short.
+    padded = itertools.product(["MXFP4", "Q8_0", "Q5_1", "MXFP8"] if FULL else ["MXFP4"], [48, 96, 192])
+    return sorted(chosen + [Case("sm_90a", name, "wgmma with=f16", tokens, "padded") for name, tokens in padded])
 
 
 CASES = select_cases()
@@ -132,7 +135,7 @@ def assemble(case: Case) -> subprocess.CompletedProcess[str]:
     """For a target such as sm_75, NVRTC assembles a cubin too, and the log has the assembler's report."""
     types = ["--input-type", "bf16"] if case.path.endswith("bf16") else []
     tokens = case.tokens * (8 if "experts" in case.variant and "decode" not in case.path else 1)  # to fill their tiles
-    problem = ["--format", case.format, *VARIANTS[case.variant], "--tokens", str(tokens), *types]
+    problem = ["--format", case.format, *VARIANTS.get(case.variant, PADDED), "--tokens", str(tokens), *types]
     return quantjit("emit", *problem, "--plan", case.path, "--target", case.target, "--as", "ptx")
 
 
@@ -166,6 +169,8 @@ def test_matmul_keeps_to_its_registers_and_instructions(case: Case, assembled: A
     check_ran(result, case.target)
     check_no_spills(result.stderr)
     assert "Performance Loss" not in result.stderr
+    if case.target in HOPPER + BLACKWELL and not case.format.startswith("IQ"):  # a grid is constant, and may be read so
+        assert "ld.global.nc" not in result.stdout  # such a load may move ahead of the wait for the previous kernel
     assert re.search(INSTRUCTIONS[case.path], result.stdout) is not None
     if case.target in FORBIDDEN:
         assert set(re.findall(FORBIDDEN[case.target], result.stdout)) == set()
@@ -232,3 +237,13 @@ def test_the_kernels_around_experts_keep_to_their_registers(target: str) -> None
     result = quantjit("prewarm", *problem, "--target", target)
     check_ran(result, target)
     assert check_no_spills(result.stderr) >= {"route", "stage", "activate", "combine"}
+
+
+@pytest.mark.parametrize(("target", "tokens"), [("sm_61", 2), ("sm_75", 1), ("sm_86", 4), ("sm_90a", 1), ("sm_120", 2)])
+def test_siblings_share_a_kernel_that_keeps_to_its_registers(target: str, tokens: int) -> None:
+    """A block indexes its arguments, which must not make it copy them to its stack."""
+    problem = ["--format", "Q4_K", "--shape", "4096x4096", "--siblings", "IQ3_S:1024,Q6_K:1024"]
+    result = quantjit("emit", *problem, "--plan", f"decode tokens={tokens}", "--target", target, "--as", "ptx")
+    check_ran(result, target)
+    assert check_no_spills(result.stderr) == {"siblings"}
+    assert re.findall(r"(\d+) bytes stack frame", result.stderr) == ["0"]

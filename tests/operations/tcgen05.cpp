@@ -3,6 +3,7 @@
 
 #include "operations/configured.hpp"
 #include "operations/harness/errors.hpp"
+#include "operations/harness/siblings.hpp"
 #include "operations/layers.hpp"
 #include "support/scratch.hpp"
 
@@ -39,6 +40,16 @@ TEST_CASE("tcgen05: a first matmul", "[tcgen05]") {
   // One pair takes four tiles, in more stages than its ring has.
   for (const Prepared& prepared : prepare({gated(scaled(256, 256))}))
     expect_right(LayerTrial(Layer(prepared), {.tokens = 300, .max_blocks = 2}));
+}
+
+TEST_CASE("tcgen05: siblings, one of which it cannot serve", "[tcgen05]") {
+  if (!has_family()) return;
+  Problem problem = linear(scaled(256, 512));
+  problem.siblings = {{format_id("Q8_0"), 40}, {QJ_FORMAT_MXFP8, 256}};
+  for (const Prepared& prepared : prepare({problem})) {
+    const Siblings siblings(prepared);
+    expect_right(SiblingTrial(siblings, with_everything(140)));
+  }
 }
 
 TEST_CASE("tcgen05: every kernel, kind of weights and launch argument", "[tcgen05]") {
@@ -150,6 +161,29 @@ TEST_CASE("tcgen05: other problems go to the other families", "[tcgen05]") {
   for (const Problem& problem : {scaled(288, 256), scaled(256, 384), gated(scaled(256, 128)),
                                  routed(scaled(256, 256), 4, 2), linear_weights, halves})
     CHECK(!served(problem));
+}
+
+TEST_CASE("tcgen05: naming it warns without a pass, and the setting cannot name it after a failure", "[tcgen05]") {
+  if (!has_family()) return;
+  const ScratchFolder folder;
+  const auto warnings = [](const Configured& of, const char* words) {
+    return std::ranges::count_if(of.watcher.messages,
+                                 [&](const std::string& text) { return text.find(words) != std::string::npos; });
+  };
+  const Problem problem = scaled(128, 256);
+  for (const qj_verdict verdict : {QJ_UNCHECKED, QJ_PASSED, QJ_FAILED}) {
+    INFO("verdict " << verdict);
+    const Configured own{{"QUANTJIT_CACHE_DIR", folder.path()}};
+    if (verdict != QJ_UNCHECKED) quantjit::check(qj_record_verdict(own.opened.get(), kFamily, verdict));
+    for (const std::int64_t n : {256, 512}) CHECK(is_family(own.prepare(scaled(128, n)).kernel.plan(1)));
+    CHECK(warnings(own, "runs it, though it has not passed") == (verdict == QJ_UNCHECKED ? 1 : 0));
+    CHECK(warnings(own, "runs it, though it failed") == (verdict == QJ_FAILED ? 1 : 0));
+
+    const Configured set{{"QUANTJIT_CACHE_DIR", folder.path()}, {"QUANTJIT_PLAN", kFamily}};
+    CHECK(is_family(set.prepare(unnamed(problem)).kernel.plan(1)) == (verdict != QJ_FAILED));
+    CHECK(warnings(set, "runs it, though") == (verdict == QJ_UNCHECKED ? 1 : 0));
+    CHECK(warnings(set, "QUANTJIT_PLAN names tcgen05, which failed") == (verdict == QJ_FAILED ? 1 : 0));
+  }
 }
 
 TEST_CASE("tcgen05: it is chosen only while the latest verdict is a pass", "[tcgen05]") {

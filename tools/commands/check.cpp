@@ -24,6 +24,8 @@ constexpr std::int64_t kPromptTokens = 267;
 /// Rows that end inside a tile, and rows that fill their last one.
 constexpr std::int64_t kRaggedRows = 301;
 constexpr std::int64_t kWholeTileRows = 304;
+/// Of every format.
+constexpr std::int64_t kWholeBlocksK = 768;
 
 struct Variant {
   std::int64_t n;
@@ -65,6 +67,15 @@ std::vector<Subject> awkward_subjects(Selection selection) {
     narrowed.layouts = {layout};
     if (!routed) std::erase_if(narrowed.operations, [](qj_operation operation) { return operation != QJ_MATMUL; });
     if (!narrowed.operations.empty()) subjects.push_back({{format.id, shape, form}, narrowed});
+
+    // Every few formats have the next two as siblings.
+    constexpr std::size_t kFormatsPerMix = 6;
+    std::erase_if(narrowed.operations, [](qj_operation operation) { return operation != QJ_MATMUL; });
+    if (index % kFormatsPerMix != 0 || narrowed.operations.empty()) continue;
+    subjects.push_back({{format.id, {kWholeBlocksK, kRaggedRows}}, narrowed});
+    for (const std::size_t step : {1, 2})
+      subjects.back().projection.siblings.push_back(
+          {formats[(index + step) % formats.size()].id, static_cast<std::int64_t>(37 * step)});
   }
   return subjects;
 }
@@ -127,7 +138,7 @@ class Report {
       worst_ = verdict;
 
     const std::string format = group.projection.format_text();
-    const std::string shape = group.projection.shape.text();
+    const std::string shape = group.projection.shape_text();
     const std::string operation = group.operation_text(one);
     if (each_case_) {
       table_.print({format, shape, std::to_string(one.tokens), error_text(verdict.nmse, verdict),
@@ -146,11 +157,15 @@ class Report {
     total_.failures += passed ? 0 : 1;
   }
 
-  void end_group(const Projection& projection) {
+  void end_group(const Group& group) {
+    const Projection& projection = group.projection;
+    const bool quantizes =
+        group.cases.front().problem.operation == QJ_QUANTIZE;  // and does nothing else, as it is last
     if (!each_case_) {
-      table_.print({projection.format_text(), projection.shape.text(), std::to_string(group_.cases),
+      table_.print({projection.format_text(), projection.shape_text(), std::to_string(group_.cases),
                     error_text(worst_.nmse, worst_), error_text(worst_.limit, worst_),
-                    group_.failures == 0 ? "ok" : "FAILED", projection.form_text(), projection.tensors_text()});
+                    group_.failures == 0 ? "ok" : "FAILED", quantizes ? "quantize" : projection.form_text(),
+                    projection.tensors_text()});
     }
     group_ = {};
     worst_ = {};
@@ -187,6 +202,16 @@ class Report {
   Verdict worst_;  // the matmul of the current group that came nearest its limit
 };
 
+bool names_family(const std::string& plan) { return plan.find(kOnProbation) != std::string::npos; }
+
+/// Takes back the pass of the family on probation, if this case ran it.
+void blame(const quantjit::Device& device, const Case& one) {
+  if (!names_family(one.plan_text())) return;
+  qj_verdict latest = QJ_NO_CHECK;
+  quantjit::check(qj_family_verdict(device.get(), kOnProbation, &latest));
+  if (latest != QJ_FAILED) conclude({QJ_FAILED, "in a case of the check itself"}, device);
+}
+
 /// Runs a group's cases on these tensors, or on made-up weights if there are none.
 void verify(const quantjit::Device& device, const Group& group, const std::vector<const Tensor*>& tensors,
             Report& report) {
@@ -198,8 +223,14 @@ void verify(const quantjit::Device& device, const Group& group, const std::vecto
     rows.push_back(tensors.empty() ? storage[i] : host_bytes(*tensors[i], storage[i]));
   }
   Verifier verifier(device, group, rows);
-  for (const Case& one : group.cases)
-    report.add(group, tensors.empty() ? "" : names_text(tensors), one, verifier.verify(one));
+  for (const Case& one : group.cases) try {
+      const Verdict verdict = verifier.verify(one);
+      report.add(group, tensors.empty() ? "" : names_text(tensors), one, verdict);
+      if (!verdict.fault.empty()) blame(device, one);
+    } catch (const quantjit::Error& error) {
+      if (error.status() != QJ_OUT_OF_MEMORY) blame(device, one);
+      throw;
+    }
 }
 
 }  // namespace
@@ -207,8 +238,8 @@ void verify(const quantjit::Device& device, const Group& group, const std::vecto
 void check(const CheckOptions& options) {
   Selection selection = options.selection;
   const bool everything = selection.model.empty() && selection.shapes.empty();
-  if (everything && (!selection.activations.empty() || selection.form != Form{}))
-    throw std::runtime_error("the options for gating and experts need --format and --shape");
+  if (everything && (!selection.activations.empty() || selection.form != Form{} || !selection.siblings.empty()))
+    throw std::runtime_error("the options for gating, experts and siblings need --format and --shape");
   if (everything) widen(selection);
   selection.tokens = or_default(selection.tokens, {1, 5, 67});  // one, a few, and a tile with a tail
   const Projections projections = everything ? Projections{} : select_projections(selection);
@@ -242,7 +273,6 @@ void check(const CheckOptions& options) {
   const quantjit::Library library = open_library(options.device.threads);
   const quantjit::Device device(library, options.device.name);
   const bool family_failed = probation && !conclude(*probation, device);
-  const auto names_family = [](const std::string& plan) { return plan.find(kOnProbation) != std::string::npos; };
   if (family_failed && std::ranges::any_of(selection.plans, names_family))
     throw std::runtime_error(fmt::format("--plan names {}, which is not run again after that", kOnProbation));
   std::vector<Group> groups = make_groups(typical_ranking(library, device));
@@ -254,7 +284,7 @@ void check(const CheckOptions& options) {
   for (const Group& group : groups) {
     if (group.projection.uses.empty()) verify(device, group, {}, report);
     for (const auto& tensors : group.projection.uses) verify(device, group, tensors, report);
-    report.end_group(group.projection);
+    report.end_group(group);
   }
   report.end();
 }

@@ -48,17 +48,17 @@ void prewarm(const PrewarmOptions& options);
 
 struct RunOptions {
   std::string model;
-  std::string tensor;
-  std::string up;  // these three are empty if not given
+  std::vector<std::string> tensors;  // siblings, if there are several
+  std::string up;                    // these three are empty if not given
   std::string experts;
   std::string slot_weights;
   std::string input;
-  std::string output;
-  std::string input_scales;  // these two are empty unless the files hold MXFP8
-  std::string output_scales;
+  std::vector<std::string> outputs;  // one for each tensor
+  std::string input_scales;          // these two are empty unless the files hold MXFP8
+  std::vector<std::string> output_scales;
   std::optional<qj_type> input_type;
   std::optional<qj_type> output_type;
-  qj_scale_layout scale_layout = QJ_SCALES_LINEAR;
+  ScaleLayouts scale_layouts;
   Form form;  // its gating; the rest follows from the files
   std::optional<qj_clamp> clamp;
   bool bias = false;
@@ -77,9 +77,10 @@ struct QuantizeOptions {
 void quantize(const QuantizeOptions& options);
 
 struct EmitOptions {
-  qj_format format = 0;
+  std::optional<qj_format> format;  // which quantize does without
   Shape shape;
   Form form;
+  std::vector<Sibling> siblings;
   qj_operation operation = QJ_MATMUL;
   qj_layout layout = QJ_PACKED;
   std::optional<qj_type> input;

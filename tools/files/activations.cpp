@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <functional>
 #include <numeric>
+#include <set>
 
 #include "tools/files/reader.hpp"
 #include "tools/floats.hpp"
@@ -48,10 +49,12 @@ ActivationReader::ActivationReader(const ActivationFiles& files, qj_scale_layout
     values_.refuse_shape("rows of MXFP8 are a multiple of 32");
   const Sides& given = scales_.emplace(files.scales, NpyArray::Kind::bytes).shape();
   const Sides wanted = scales_shape(shape(), layout);
-  // Libraries give tiles various shapes.
-  if (layout == QJ_SCALES_LINEAR ? given != wanted : product_of(given) != wanted.front())
-    scales_->refuse_shape(fmt::format("codes of shape {} have {} scales of shape {}; --scales chooses the layout",
-                                      npy_shape_text(shape()), kScaleLayoutNames.at(layout), npy_shape_text(wanted)));
+  // Whole tiles are as many bytes as linear scales, so only the shape tells them apart.
+  if (given != wanted)
+    scales_->refuse_shape(
+        fmt::format("codes of shape {} have {} scales of shape {}; tiles are saved flat, and --scales INPUT:OUTPUT "
+                    "chooses the layouts",
+                    npy_shape_text(shape()), kScaleLayoutNames.at(layout), npy_shape_text(wanted)));
 }
 
 std::vector<std::byte> ActivationReader::read(std::int64_t first_row, std::int64_t rows, qj_type type) const {
@@ -62,6 +65,14 @@ std::vector<std::byte> ActivationReader::read(std::int64_t first_row, std::int64
       scales_->read<std::byte>(scale_count(layout_, first_row, width), scale_count(layout_, rows, width));
   bytes.insert(bytes.end(), scales.begin(), scales.end());
   return bytes;
+}
+
+void require_distinct(const std::vector<ActivationFiles>& outputs) {
+  std::set<std::filesystem::path> seen;
+  for (const auto& [values, scales] : outputs)
+    for (const std::string& path : {values, scales})
+      if (!path.empty() && !seen.insert(std::filesystem::weakly_canonical(std::filesystem::absolute(path))).second)
+        throw std::runtime_error(fmt::format("two results would both be written to {}", quote(path)));
 }
 
 ActivationWriter::ActivationWriter(const ActivationFiles& files, qj_type type, const Sides& shape,
@@ -79,12 +90,7 @@ ActivationWriter::ActivationWriter(const ActivationFiles& files, qj_type type, c
   };
   text_ = open(values_, files.values, shape);
   if (type != QJ_MXFP8) return;
-  const auto resolved = [](const std::string& path) {
-    return std::filesystem::weakly_canonical(std::filesystem::absolute(path));
-  };
-  if (resolved(files.values) == resolved(files.scales))
-    throw std::runtime_error(
-        fmt::format("the codes and their scales would both be written to {}", quote(files.values)));
+  require_distinct({files});
   text_ += " and " + open(scales_, files.scales, scales_shape(shape, layout));
 }
 

@@ -30,6 +30,8 @@ class Verifier {
 
  private:
   Verdict verify_matmul(const Case& one);
+  /// Runs it on the sample tokens from `first` on, and adds to the errors of each output.
+  void launch_matmul(const Case& one, std::int64_t first, std::vector<Reference::Errors>& errors);
   Verdict verify_dequantize(const Case& one, const std::vector<std::int32_t>& chosen_rows);
   Verdict verify_quantize(const Case& one);
   Verdict verify_round_trip(const Case& one);
@@ -38,7 +40,7 @@ class Verifier {
 
   quantjit::Device device_;
   const Group& group_;
-  Reference reference_;
+  std::vector<Reference> references_;       // one for each output
   std::vector<quantjit::Buffer> unpacked_;  // each of the projection's matrices
   std::vector<quantjit::Buffer> packed_;
   std::map<qj_type, std::vector<std::byte>> tokens_;

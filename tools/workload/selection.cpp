@@ -2,47 +2,28 @@
 
 #include <fmt/format.h>
 #include <fnmatch.h>
-#include <strings.h>
 
 #include <algorithm>
-#include <charconv>
 #include <map>
 #include <numeric>
 #include <span>
-#include <sstream>
 #include <stdexcept>
 #include <tuple>
 #include <utility>
 
 #include "tools/files/roles.hpp"
-#include "tools/floats.hpp"
 #include "tools/text.hpp"
 
 namespace qj::tools {
 namespace {
-
-template <class Enum>
-Enum parse_name(const std::string& text, std::span<const std::string_view> names) {
-  const auto found = std::ranges::find_if(
-      names, [&](std::string_view name) { return strcasecmp(std::string(name).c_str(), text.c_str()) == 0; });
-  if (found == names.end())
-    throw std::invalid_argument(fmt::format("{} is not one of {}", quote(text), fmt::join(names, ", ")));
-  return static_cast<Enum>(found - names.begin());
-}
-
-/// 0 unless `text` is a number from 1 to the library's limit.
-std::int64_t parse_extent(std::string_view text) {
-  std::int64_t value = 0;
-  const char* const end = std::from_chars(text.begin(), text.end(), value).ptr;
-  return end == text.end() && value > 0 && value <= kMaxExtent ? value : 0;
-}
 
 template <class T, class Matches>
 bool passes(const std::vector<T>& filter, Matches matches) {
   return filter.empty() || std::ranges::any_of(filter, matches);
 }
 
-/// Every way in which an engine may multiply by a tensor: by itself, gated, or with its experts' results combined.
+/// Every way in which an engine may multiply by a tensor: by itself, with its siblings, gated, or with its experts'
+/// results combined.
 std::vector<Projection> projections_from(const Model& model, const Tensor& tensor, const Selection& selection) {
   const bool routed = is_experts(tensor);
   const auto experts = static_cast<std::int32_t>(routed ? tensor.dim(2) : 0);
@@ -52,6 +33,7 @@ std::vector<Projection> projections_from(const Model& model, const Tensor& tenso
     found.push_back(projection_of(tensors, experts, top_k, form));
   };
   add({&tensor}, {.per_slot = is_down(tensor)});
+  if (const std::vector<const Tensor*> all = with_siblings(model, tensor); all.size() > 1) add(all, {});
   if (routed && is_down(tensor)) add({&tensor}, {.per_slot = true, .combine = true});
   // The activations share their kernels, so any one stands for the model's own, which only its architecture implies.
   for (const qj_activation activation : or_default(selection.activations, {QJ_SWIGLU})) {
@@ -63,7 +45,7 @@ std::vector<Projection> projections_from(const Model& model, const Tensor& tenso
 }
 
 void select_from_model(const Selection& selection, const Model& model, Projections& projections) {
-  std::map<std::tuple<qj_format, Shape, Form>, std::size_t> index_of;
+  std::map<std::tuple<qj_format, Shape, Form, std::vector<Sibling>>, std::size_t> index_of;
   for (const Tensor& tensor : model.tensors()) {
     const auto named = [&](const std::string& glob) {
       return glob == tensor.name || fnmatch(glob.c_str(), tensor.name.c_str(), 0) == 0;
@@ -77,7 +59,8 @@ void select_from_model(const Selection& selection, const Model& model, Projectio
     for (const Projection& one : projections_from(model, tensor, selection)) {
       const auto shaped = [&](Shape shape) { return shape == one.shape || shape == Shape{one.shape.k, one.shape.n}; };
       if (!passes(selection.shapes, shaped)) continue;
-      const auto [entry, is_new] = index_of.try_emplace({one.format, one.shape, one.form}, projections.chosen.size());
+      const auto [entry, is_new] =
+          index_of.try_emplace({one.format, one.shape, one.form, one.siblings}, projections.chosen.size());
       if (is_new)
         projections.chosen.push_back(one);
       else
@@ -97,18 +80,20 @@ void select_named(const Selection& selection, Projections& projections) {
     throw std::runtime_error("give a model, or both --format and --shape");
   Form form = selection.form;
   require_experts_for(form, selection.shapes);
+  require_room_for(selection.siblings, selection.shapes);
   for (const qj_format format : or_default(selection.formats, {QJ_FORMAT_MXFP8})) {
     for (const Shape shape : selection.shapes) {
       for (const qj_activation activation : or_default(selection.activations, {QJ_NOT_GATED})) {
         form.activation = activation;
-        const Projection one = make_projection(format, shape, form);
+        Projection one = make_projection(format, shape, form);
+        one.siblings = selection.siblings;
         std::int32_t block = 1;
         for (const Matrix& matrix : one.matrices())
           block = std::lcm(block, quantjit::format_by_id(matrix.format).block_weights);
         if (shape.k % block == 0)
           projections.chosen.push_back(one);
         else
-          projections.skipped.push_back({fmt::format("{} {}", one.format_text(), shape.text()),
+          projections.skipped.push_back({fmt::format("{} {}", one.format_text(), one.shape_text()),
                                          fmt::format("K must be a multiple of {}", block)});
       }
     }
@@ -123,12 +108,13 @@ void apply_scales(const Selection& selection, Projections& projections) {
   const bool multiplies = passes(selection.operations, [](qj_operation operation) { return operation == QJ_MATMUL; });
   const auto is_scaled = [](Types types) { return types.input == QJ_MXFP8 || types.output == QJ_MXFP8; };
   for (Projection& one : std::exchange(projections.chosen, {})) {
-    if ((quantizes && !one.takes({.input = QJ_MXFP8})) ||
-        (multiplies && !std::ranges::all_of(selection.types, [&](Types types) { return one.takes(types); })))
-      projections.skipped.push_back({fmt::format("{} {}", one.format_text(), one.shape.text()),
-                                     "MXFP8 input needs K, and MXFP8 output N, to be a multiple of 32"});
-    const bool scaled = quantizes || std::ranges::any_of(selection.types, is_scaled) || one.format == QJ_FORMAT_MXFP8 ||
-                        one.form.up_format == QJ_FORMAT_MXFP8;
+    std::string reason = quantizes ? one.why_not({.input = QJ_MXFP8}) : "";
+    for (const Types types : selection.types)
+      if (multiplies && reason.empty()) reason = one.why_not(types);
+    if (!reason.empty())
+      projections.skipped.push_back({fmt::format("{} {}", one.format_text(), one.shape_text()), reason});
+    const bool scaled = quantizes || std::ranges::any_of(selection.types, is_scaled) ||
+                        std::ranges::count(one.matrices(), QJ_FORMAT_MXFP8, &Matrix::format) > 0;
     for (const qj_scale_layout layout : or_default(selection.scale_layouts, {QJ_SCALES_LINEAR})) {
       one.scale_layout = layout;
       projections.chosen.push_back(one);
@@ -139,71 +125,16 @@ void apply_scales(const Selection& selection, Projections& projections) {
 
 }  // namespace
 
-qj_format parse_format(const std::string& text) {
-  const std::vector<qj_format_info> formats = quantjit::formats();
-  std::vector<std::string_view> names;
-  names.reserve(formats.size());
-  for (const qj_format_info& format : formats) names.emplace_back(format.name);
-  return formats[parse_name<std::size_t>(text, names)].id;
-}
-
-Shape parse_shape(const std::string& text) {
-  std::vector<std::int64_t> sides;
-  for (std::size_t start = 0; start <= text.size();) {
-    const std::size_t end = std::min(text.find_first_of("xX", start), text.size());
-    sides.push_back(parse_extent(std::string_view(text).substr(start, end - start)));
-    start = end + 1;
-  }
-  if ((sides.size() != 2 && sides.size() != 4) || std::ranges::min(sides) == 0)
-    throw std::invalid_argument(fmt::format(
-        "{} is not a shape KxN or KxNxEXPERTSxTOPK, such as 4096x12288 or 2048x768x128x8, with sides from 1 to {}",
-        quote(text), kMaxExtent));
-  sides.resize(4);
-  if (sides[2] > QJ_MAX_EXPERTS || sides[3] > std::min<std::int64_t>(sides[2], QJ_MAX_TOP_K))
-    throw std::invalid_argument(fmt::format("in {}, EXPERTS must be at most {}, and TOPK at most EXPERTS and {}",
-                                            quote(text), int{QJ_MAX_EXPERTS}, int{QJ_MAX_TOP_K}));
-  if (sides[0] * sides[1] * sides[2] > kMaxExtent * kMaxExtent)  // so that a case's bytes fit 64 bits
-    throw std::invalid_argument(fmt::format("{} has more weights than any memory holds", quote(text)));
-  return {sides[0], sides[1], static_cast<std::int32_t>(sides[2]), static_cast<std::int32_t>(sides[3])};
-}
-
-qj_type parse_type(const std::string& text) { return parse_name<qj_type>(text, kTypeNames); }
-qj_layout parse_layout(const std::string& text) { return parse_name<qj_layout>(text, kLayoutNames); }
-qj_scale_layout parse_scale_layout(const std::string& text) {
-  return parse_name<qj_scale_layout>(text, kScaleLayoutNames);
-}
-qj_operation parse_operation(const std::string& text) { return parse_name<qj_operation>(text, kOperationNames); }
-qj_activation parse_activation(const std::string& text) { return parse_name<qj_activation>(text, kActivationNames); }
-
-qj_code_form parse_code_form(const std::string& text) {
-  return parse_name<qj_code_form>(text, std::array<std::string_view, 4>{"source", "ptx", "cubin", "llvm-ir"});
-}
-
-std::int64_t parse_tokens(const std::string& text) {
-  if (const std::int64_t tokens = parse_extent(text)) return tokens;
-  throw std::invalid_argument(fmt::format("{} is not a token count from 1 to {}", quote(text), kMaxExtent));
-}
-
-Types parse_types(const std::string& text) {
-  const std::size_t colon = text.find(':');
-  const qj_type input = parse_type(text.substr(0, colon));
-  return {input, colon == std::string::npos ? input : parse_type(text.substr(colon + 1))};
-}
-
-qj_clamp parse_clamp(const std::string& text) {
-  std::istringstream in(text);
-  qj_clamp clamp{};
-  std::array<char, 2> commas{};
-  if (in >> clamp.limit >> commas[0] >> clamp.alpha >> commas[1] >> clamp.offset && in.eof() &&
-      commas == std::array{',', ','} && clamp.limit >= 0)
-    return clamp;
-  throw std::invalid_argument(
-      fmt::format("{} is not LIMIT,ALPHA,OFFSET, such as 7,1.702,1, with a limit of 0 or more", quote(text)));
-}
-
 void require_experts_for(const Form& form, const std::vector<Shape>& shapes) {
   if ((form.per_slot || form.combine) && std::ranges::none_of(shapes, [](Shape shape) { return shape.experts > 0; }))
     throw std::runtime_error("--per-slot and --combine need a shape with experts, such as 768x2048x128x8");
+}
+
+void require_room_for(const std::vector<Sibling>& siblings, const std::vector<Shape>& shapes) {
+  if (siblings.size() > QJ_MAX_SIBLINGS)
+    throw std::runtime_error(fmt::format("--siblings takes at most {} weights", int{QJ_MAX_SIBLINGS}));
+  if (!siblings.empty() && std::ranges::any_of(shapes, [](Shape shape) { return shape.experts > 0; }))
+    throw std::runtime_error("--siblings needs a shape with no experts");
 }
 
 std::vector<Projection> projections_of(const Model& model) {
@@ -236,6 +167,7 @@ void report_skipped(const std::vector<Skipped>& skipped) {
 std::vector<quantjit::Problem> problems_of(const Projection& projection, qj_operation operation,
                                            const Selection& selection) {
   if (operation == QJ_DEQUANTIZE && projection.routed()) return {};
+  if (operation != QJ_MATMUL && !projection.siblings.empty()) return {};
   // A model has each tensor in a plain projection too, which is enough to convert it.
   if (operation != QJ_MATMUL && !projection.uses.empty() && (projection.gated() || projection.form.combine)) return {};
   std::vector<quantjit::Problem> problems;
