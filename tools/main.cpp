@@ -235,7 +235,7 @@ void define_bench(CLI::App& app) {
       command.add_flag("--host-experts", options.host_experts,
                        "Time a block whose experts are in host memory, with and without the CPU");
   for (const char* other : {"model", "--operation", "--per-slot", "--combine", "--candidates", "--families", "--plan",
-                            "--layout", "--prewarm", "--block", "--between", "--host-cost"})
+                            "--layout", "--unpacked", "--siblings", "--prewarm", "--block", "--between", "--host-cost"})
     host_experts->excludes(other);
   command.add_flag("--two-calls", options.two_calls, "Make a call for each of that block's matmuls")
       ->needs(host_experts);
