@@ -322,6 +322,11 @@ TEST_CASE("Calls in several streams and threads take turns, and outlive their ha
   });
   for (int round = 0; round < 3; ++round) first.run(kernels[0]);
   other.get();
+  // Neither stream waits for the other, and the first call is still in flight when the second begins.
+  const Stream another;
+  for (const HostTrial* host : {&first, &second}) host->trial.y().poison();
+  first.run(kernels[0], another.get());
+  second.run(kernels[1], stream.get());
   kernels.clear();
   expect_none(first.trial.faults());
   expect_none(second.trial.faults());
