@@ -15,8 +15,9 @@ constexpr double kLeastGain = 0.03;
 /// The side that is not in use is measured again, for this part of the time at most.
 constexpr double kMeasuringBudget = 0.01;
 constexpr int kCallsBetweenMeasuring = 16;
-/// A share that is only to measure is one in this many experts.
-constexpr int kTrialDivisor = 8;
+
+/// A share that is only to measure: small, but not so small that the time to wake the threads is all that it shows.
+int trial_share(int routed) { return std::max(routed / 8, std::min((routed + 1) / 2, 4)); }
 
 double cpu_work(int experts, std::int64_t slots) { return kSlotsPerExpert * experts + static_cast<double>(slots); }
 
@@ -59,7 +60,7 @@ double Balance::expected_seconds(const Census& census, int combined_slots, int c
 Decision Balance::decide(const Census& census, int combined_slots) {
   constexpr std::string_view kMeasuringCopies = "auto is measuring the copies";
   constexpr std::string_view kMeasuringCpu = "auto is measuring the CPU";
-  const int trial = std::max(census.routed() / kTrialDivisor, 1);
+  const int trial = trial_share(census.routed());
   if (!alone_.is_known()) return {0, kMeasuringCopies};
   if (!cpu_.is_known() || !merge_.is_known()) return {trial, kMeasuringCpu};
 
@@ -70,13 +71,14 @@ Decision Balance::decide(const Census& census, int combined_slots) {
     if (const double seconds = expected(cpu_experts); seconds < std::min(best.seconds, (1 - kLeastGain) * alone))
       best = {cpu_experts, "auto finds that the fastest", seconds, alone};
 
-  const int other = best.cpu_experts > 0 ? 0 : trial;
+  const int other = best.cpu_experts == 0 || (best.cpu_experts < trial && !tried_cpu_last_) ? trial : 0;
   spent_seconds_ += best.seconds;
   if (++calls_ < kCallsBetweenMeasuring || expected(other) - best.seconds > kMeasuringBudget * spent_seconds_)
     return best;
   calls_ = 0;
   spent_seconds_ = 0;
-  if (other > 0)
+  tried_cpu_last_ = other > 0;
+  if (tried_cpu_last_)
     for (Rate* rate : {&beside_, &cpu_, &merge_}) rate->expire();
   return {other, other == 0 ? kMeasuringCopies : kMeasuringCpu, expected(other), alone};
 }

@@ -54,7 +54,8 @@ class Balance {
   Rate beside_;  // the same, while the CPU works
   Rate cpu_;
   Rate merge_;
-  // Since the last call that only measured.
+  bool tried_cpu_last_ = false;  // of the calls that only measured
+                                 // Since the last of those.
   int calls_ = 0;
   double spent_seconds_ = 0;
 };

@@ -58,7 +58,8 @@ double run(offload::Balance& balance, const Machine& machine, const offload::Cen
 
 TEST_CASE("Auto settles near the best share, which may be none or all", "[share]") {
   const int slots = GENERATE(8, 1024, 8192, 65536);
-  const Machine machine = GENERATE(Machine{}, Machine{.cpu_expert = 400, .cpu_slot = 40}, Machine{.copy = 600});
+  const Machine machine = GENERATE(Machine{}, Machine{.cpu_expert = 400, .cpu_slot = 40}, Machine{.copy = 600},
+                                   Machine{.copy = 60, .cpu_expert = 5, .cpu_start = 260});
   INFO(slots << " slots; copy " << machine.copy << ", CPU " << machine.cpu_expert);
   const offload::Census census = routed_at_random(slots);
   offload::Balance balance;

@@ -51,13 +51,14 @@ HostMemory map_pages(std::size_t bytes) {
   return {static_cast<std::byte*>(pages), [bytes](std::byte* owned) { munmap(owned, bytes); }};
 }
 
-/// Copies of a block's matrices, which are used in turn so that none is in the CPU's cache.
+/// Copies of a block's matrices, which are used in turn so that none is in the CPU's cache. Each side has its own,
+/// since the link copies more slowly what the CPU has lately read.
 class Layers {
  public:
   Layers(const quantjit::Device& gpu, const std::vector<Matrix>& matrices, bool pinned, std::size_t cache_bytes) {
     for (const Matrix& matrix : matrices) starts_.push_back(starts_.back() + matrix.bytes());
     constexpr std::size_t kMostCopies = 8;
-    count_ = std::min(4 * cache_bytes / bytes() + 1, kMostCopies);
+    count_ = std::min(8 * cache_bytes / bytes() + 1, kMostCopies);
     memory_ = pinned ? quantjit::alloc_pinned(gpu, count_ * bytes()) : map_pages(count_ * bytes());
     for (std::size_t index = 0; index < matrices.size(); ++index) {
       const std::vector<std::byte> rows = sample_rows(matrices[index], index);
@@ -119,9 +120,9 @@ class Block {
         workspace_(gpu.alloc(std::max(kernels[0].workspace_bytes(tokens), kernels[1].workspace_bytes(tokens)))),
         routes_(gpu, down, even_routes(down, tokens)) {}
 
-  Outcome run(const Kernels& kernels, const Layers& layers) {
+  Outcome run(const Kernels& kernels, const Layers& layers, std::size_t copy) const {
     const auto args = [&](std::size_t matrix, const quantjit::Buffer& x, const quantjit::Buffer& y) {
-      return quantjit::MatmulArgs{.weights = layers.matrix(runs_, matrix),
+      return quantjit::MatmulArgs{.weights = layers.matrix(copy, matrix),
                                   .x = x.data(),
                                   .y = y.data(),
                                   .tokens = tokens_,
@@ -129,10 +130,10 @@ class Block {
                                   .workspace_bytes = workspace_.size()};
     };
     quantjit::MatmulArgs first = args(0, x_, hidden_);
-    if (layers.matrices() > 2) first.up_weights = layers.matrix(runs_, 1);
+    if (layers.matrices() > 2) first.up_weights = layers.matrix(copy, 1);
     const quantjit::MatmulArgs second = routes_.add_to(args(layers.matrices() - 1, hidden_, y_));
     first.ids = second.ids;
-    ++runs_;
+
     std::uint64_t copied = 0;
     const double seconds = seconds_of([&] {
       if (apart_) copied = kernels[0].matmul(first).copied_bytes;
@@ -151,7 +152,6 @@ class Block {
   qj_type output_;
   quantjit::Buffer x_, hidden_, y_, workspace_;
   DeviceRoutes routes_;  // of the down matmul
-  std::size_t runs_ = 0;
 };
 
 double nmse(const std::vector<float>& got, const std::vector<float>& wanted) {
@@ -165,16 +165,17 @@ double nmse(const std::vector<float>& got, const std::vector<float>& wanted) {
 }
 
 /// The cells from `off_us` to `nmse`. The share is off in the first of `sides`.
-std::vector<std::string> compare(Block& block, const std::array<Kernels, 2>& sides, const Layers& layers,
-                                 const Link& link) {
+std::vector<std::string> compare(const Block& block, const std::array<Kernels, 2>& sides,
+                                 const std::array<Layers, 2>& layers, const Link& link) {
   std::array<std::vector<double>, 2> times;
   std::array<std::vector<double>, 2> copied;
   std::array<std::vector<float>, 2> results;
+  std::array<std::size_t, 2> times_run{};
   std::vector<double> link_rates;
   for (int round = -kWarmingRounds; round < kRounds; ++round) {
     if (round >= 0) link_rates.push_back(link.bytes_per_second());
     for (const int side : {0, 1, 1, 0}) {
-      const Block::Outcome outcome = block.run(sides.at(side), layers);
+      const Block::Outcome outcome = block.run(sides.at(side), layers.at(side), times_run.at(side)++);
       if (round == -1) results.at(side) = block.result();
       if (round < 0) continue;
       times.at(side).push_back(outcome.seconds);
@@ -241,9 +242,10 @@ void bench_host_experts(const BenchOptions& options) {
       const std::array sides{off.prepare(problems), on.prepare(problems)};
       const Link link(gpu, gated.bytes() + down.bytes());
       for (const bool pinned : {true, false}) {
-        const Layers layers(gpu, matrices, pinned, cpu.cache_bytes);
+        const std::array layers{Layers(gpu, matrices, pinned, cpu.cache_bytes),
+                                Layers(gpu, matrices, pinned, cpu.cache_bytes)};
         for (const std::int64_t tokens : or_default(selection.tokens, {1, 128, 512, 2048})) {
-          Block block(gpu, gated, down, types, tokens, sides[0], options.two_calls);
+          const Block block(gpu, gated, down, types, tokens, sides[0], options.two_calls);
           std::vector<std::string> row = compare(block, sides, layers, link);
           row.insert(row.begin(), {gated.format_text(), shape.text(), std::to_string(tokens)});
           row.insert(row.end(), {pinned ? "pinned" : "mapped",
