@@ -25,6 +25,14 @@ enum class Held : std::uint8_t { pinned, mapped };
 
 bool is_mine() { return on_gpu() && has_turn(); }
 
+/// This card's part of problems whose plans differ from card to card.
+std::vector<Problem> in_turn(const std::vector<Problem>& problems) {
+  std::vector<Problem> mine;
+  for (std::size_t i = cards().size() - 1 - my_card(); i < problems.size(); i += cards().size())
+    mine.push_back(problems[i]);
+  return mine;
+}
+
 /// On few kernels. Its results are held to f32's limits, unless the test says otherwise.
 Problem unpacked(Problem problem, std::int64_t tokens) {
   problem.layout = QJ_UNPACKED;
@@ -169,7 +177,7 @@ TEST_CASE("Host-resident experts are right at any share, and with none have resi
   const Exact exact;
   Random random(base_seed() + my_card());
   for (const Problem& problem :
-       my_share({up_and_gate(), up_and_gate(1), down(), unpacked(mixed, 64), unpacked(fused, 1)})) {
+       in_turn({up_and_gate(), up_and_gate(1), down(), unpacked(mixed, 64), unpacked(fused, 1)})) {
     const Layer layer(exact.prepare(problem), Scales::rising_by_row);  // some results are zeros, of either sign
     for (const double fraction : {0.0, 0.4, 1.0}) {
       const std::array kernels{exact.kernel(layer, fraction, 1), exact.kernel(layer, fraction, 3),
@@ -247,7 +255,7 @@ TEST_CASE("Host-resident experts of every format, with the CPU's usual arithmeti
   for (const qj_format format : is_thinned() ? std::vector{format_id("Q6_K"), format_id("MXFP4")} : all_formats())
     if (format != QJ_FORMAT_MXFP8)
       problems.push_back(unpacked(routed({.format = format, .k = 256, .n = 32}, 6, 2), 64));
-  problems = my_share(problems);
+  problems = in_turn(problems);
   const Configured usual{{"QUANTJIT_CPU_SHARE", "0.5"}};
   const std::vector<HostExpertsKernel> kernels = HostExperts(usual.opened).prepare(problems);
   const quantjit::Device cpu(usual.library, "cpu");
