@@ -191,7 +191,7 @@ TEST_CASE("Bad gated problems and mixtures of experts are refused", "[arguments]
   refuse("dequantize takes one matrix",
          [](Problem& problem) { problem.operation = QJ_DEQUANTIZE, problem.activation = QJ_NOT_GATED; });
   if (!on_gpu()) return;
-  refuse("cuBLAS serves neither", [](Problem& problem) { problem.plan = "cublas"; });
+  refuse("cuBLAS serves no gated matmul", [](Problem& problem) { problem.plan = "cublas"; });
   refuse("has 2040 bytes, and a GPU needs a multiple of 16: pack",
          [](Problem& problem) { problem.layout = QJ_UNPACKED; });
 }

@@ -71,7 +71,7 @@ TEST_CASE("A short workspace takes ids, slot weights and the rows of slots along
       const std::string& line = traced.watcher.messages.back();
       CHECK_THAT(line, says(" at a time to fit"));
       if (!on_gpu()) continue;
-      CHECK_THAT(line, says("route mmq, since cuBLAS serves neither gated matmuls nor experts"));
+      CHECK_THAT(line, says("route mmq, since cuBLAS serves no gated matmul, experts"));
       CHECK((line.find(" and for up ") != std::string::npos) == (problem.activation != QJ_NOT_GATED));
       CHECK(line.ends_with("; then combine") == problem.combine);
     }

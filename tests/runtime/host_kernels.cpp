@@ -38,7 +38,7 @@ std::vector<Request> every_format(Operation operation, std::int64_t n, std::size
 /// A matmul whose activations int8 holds exactly, so that only f32 and the output type round. Its first rows and tokens
 /// hold the most extreme codes, which would saturate 16-bit sums.
 struct Matmul {
-  Matmul(const Problem& matmul, std::int64_t token_count) : problem(matmul), tokens(token_count) {
+  Matmul(Problem matmul, std::int64_t token_count) : problem(std::move(matmul)), tokens(token_count) {
     const Format& format = *problem.format;
     sample_weights(format, 1, problem.k * problem.n, weights.data());
     if (!std::holds_alternative<Float>(format.code)) {

@@ -96,7 +96,7 @@ Bytes hard_inputs(FloatType type, std::int64_t count) {
     const auto code = static_cast<int>(random.between(0, 125));
     double size = random.between(0, 3) == 0 ? value_of_code(code) : (value_of_code(code) + value_of_code(code + 1)) / 2;
     if (i % 32 == block % 32) size = 448;
-    float value = static_cast<float>(std::ldexp(size, exponent));
+    auto value = static_cast<float>(std::ldexp(size, exponent));
     if (block % 5 == 0) value = std::ldexp(50 * random.bell(), exponent);
     if (block % 47 == 0) value = 0;
     if (random.between(0, 400) == 0) value = random.among(std::array{NAN, NAN, kInfinity, 0.0F});
