@@ -86,7 +86,7 @@ int Planner::best_option(std::int64_t tokens, int processors) const {
 void Planner::choose_kernels() {
   // The commonest token counts come first. Each kernel takes a second to compile, so a later count gets its own only
   // if that gains enough over those already chosen.
-  constexpr std::array kTokenCounts{1, 4096, 2048, 512, 2, 4, 8, 16, 32, 64, 128, 256, 1024, 48, 96, 192, 384, 768};
+  constexpr std::array kTokenCounts{1, 2048, 4096, 512, 2, 4, 8, 16, 32, 64, 128, 256, 1024, 48, 96, 192, 384, 768};
   constexpr double kWorthwhileGain = 1.02;
   const int processors = workload_->card.typical_processors;
   for (const int tokens : kTokenCounts) {
