@@ -84,8 +84,10 @@ QJ_DEVICE void write_job(const Arguments& arguments, const Jobs& jobs, const Dec
   constexpr bool kScaled = kIsScaled<typename Plan::Out>;
   constexpr int kRun = kScaled ? kScaledCodes / 2 : 1;  // of one token's pairs, in neighbouring threads
   const int count = job.row_tiles * kTileSums<Plan>;
+  static_assert(Plan::kThreads % (kRun * Plan::kTokens) == 0);
+  const int token = thread_index() / kRun % Plan::kTokens;
+  const int line = jobs.line(job, token);
   for (int i = thread_index(); (kScaled ? i - lane_index() : i) < count; i += Plan::kThreads) {
-    const int token = i / kRun % Plan::kTokens;
     const int pair = (kScaled ? lesser(i, count - 1) : i) / (kRun * Plan::kTokens) * kRun + i % kRun;
     const int row = job.first_row_tile * kTileRows + pair * 2;
     const auto total = [&](bool up) {
@@ -100,7 +102,6 @@ QJ_DEVICE void write_job(const Arguments& arguments, const Jobs& jobs, const Dec
     Float2 result = total(false);
     if constexpr (Plan::kGated)
       result = job.expert < 0 ? result : activate(arguments.gating.formula, result, total(true));
-    const int line = jobs.line(job, token);
     if constexpr (kScaled)
       store_scaled<2>(arguments.y, line, row, {{result.x, result.y}}, line >= 0 && i < count);
     else if (line >= 0)
