@@ -1,5 +1,5 @@
 // MXFP8, for GPUs and the host alike: E4M3 codes, and an array of E8M0 scales that each serve 32 codes of a row.
-// The arithmetic and the tiled order of scales are vLLM's.
+// The tiled order of scales is vLLM's F8_128x4.
 #pragma once
 
 #include "types.cuh"

@@ -105,7 +105,8 @@ class GpuKernel final : public Kernel {
               .multiplier = nullptr,
               .accumulate = false,
               .scales = {static_cast<gpu::u8*>(args.y_scales), problem_.output_scales()}}};
-    const std::int64_t jobs = args.tokens * ceil_div(problem_.k, gpu::kQuantizedPerThread * function_.threads);
+    const std::int64_t jobs =
+        args.tokens * ceil_div(problem_.k, std::int64_t{gpu::kQuantizedPerThread} * function_.threads);
     const auto scope = gpu_.enter();
     launch(function_, gpu_.blocks_for(jobs), &arguments, static_cast<CUstream>(stream), true);
   }

@@ -6,8 +6,8 @@
 
 namespace qj::cuda {
 
-ProductPlan::ProductPlan(const Problem& whole, Target target, const Preferences& preferences, std::string_view wanted)
-    : problem(whole) {
+ProductPlan::ProductPlan(Problem whole, Target target, const Preferences& preferences, std::string_view wanted)
+    : problem(std::move(whole)) {
   require_aligned_experts(problem);
   if (!problem.siblings.empty()) {
     siblings = std::make_shared<SiblingPlanner>(problem, target, preferences, wanted);

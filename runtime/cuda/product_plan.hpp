@@ -13,7 +13,7 @@ class SiblingPlanner;
 
 /// All that a class of cards fixes about a product. It has a planner, parts, or siblings.
 struct ProductPlan {
-  ProductPlan(const Problem& whole, Target target, const Preferences& preferences, std::string_view wanted);
+  ProductPlan(Problem whole, Target target, const Preferences& preferences, std::string_view wanted);
 
   /// The index of the one that reads the first weight, on the class's typical card.
   [[nodiscard]] std::size_t main_program(std::int64_t tokens) const;

@@ -26,8 +26,10 @@ int chosen_tokens(std::int64_t tokens) {
 Shares take_launch(Shares& left, int cap) {
   Shares taken{};
   int count = 0;
-  for (std::size_t i = 0; i < left.size() && count < cap; ++i)
-    if ((taken.at(i) = std::exchange(left.at(i), 0)) > 0) ++count;
+  for (std::size_t i = 0; i < left.size() && count < cap; ++i) {
+    taken.at(i) = std::exchange(left.at(i), 0);
+    if (taken.at(i) > 0) ++count;
+  }
   const int total = std::reduce(taken.begin(), taken.end());
   if (total > cap)
     for (int& share : taken) share = share > 0 ? 1 + (share - 1) * (cap - count) / (total - count) : 0;

@@ -24,6 +24,7 @@ std::string tensor_text(const Tensor& tensor) {
 /// The tensors, and then any up tensor.
 std::vector<const Tensor*> find_tensors(const Model& model, const RunOptions& options) {
   std::vector<const Tensor*> tensors;
+  tensors.reserve(options.tensors.size() + 1);
   for (const std::string& name : options.tensors) tensors.push_back(&model.find(name));
   if (!options.up.empty()) tensors.push_back(&model.find(options.up));
   for (const Tensor* tensor : tensors) {
