@@ -20,7 +20,9 @@ QJ_DEVICE void write_pair(const Elementwise& lines, int line, int column, Make m
     await_previous_kernel();
     const u32 first = load_if(lines.accumulate, place);
     const u32 second = load_if(lines.accumulate && column + 1 < lines.columns, place + 1);
-    const Float2 pair[1] = {make(line, column) + Float2{Element<Out>::value(first), Element<Out>::value(second)}};
+    const Float2 made = make(line, column);
+    const Float2 pair[1] = {lines.accumulate ? made + Float2{Element<Out>::value(first), Element<Out>::value(second)}
+                                             : made};
     store_pairs<Out>(
         pair, [&](int /*i*/) { return place; }, [&](int /*i*/) { return column; }, lines.columns, lines.columns - 1,
         lines.columns % 2 == 0 && rows_aligned<Out, 2>(lines.y, lines.y_stride));
@@ -43,7 +45,10 @@ QJ_DEVICE void activate_lines(const ActivateArguments& arguments) {
     const float* const gate = lines.sums + i64{line} * lines.sum_stride + column;
     const float* const up = gate + lines.columns;
     const int next = column + 1 < lines.columns ? 1 : 0;
-    return Float2{activate(arguments.formula, gate[0], up[0]), activate(arguments.formula, gate[next], up[next])};
+    const Float2 pair{activate(arguments.formula, gate[0], up[0]), activate(arguments.formula, gate[next], up[next])};
+    // A slot that has no expert is to stay as it is, and -0 + 0 is not -0.
+    const bool stays = lines.accumulate && arguments.experts > 0 && !is_expert(arguments.ids[line], arguments.experts);
+    return stays ? Float2{-0.0F, -0.0F} : pair;
   });
 }
 

@@ -26,6 +26,8 @@ struct Elementwise {
 struct ActivateArguments {
   Elementwise lines;
   GateFormula formula;
+  const int* ids;  // of each line
+  int experts;     // or 0
 };
 
 /// There is a line of sums for each slot.

@@ -1,6 +1,7 @@
 // The parameters of the kernels in offload.cuh, as their launcher fills them in.
 #pragma once
 
+#include "arguments.cuh"
 #include "elementwise_arguments.cuh"
 
 namespace qj::gpu {
@@ -12,7 +13,7 @@ struct Placement {
   int experts;
 
   [[nodiscard]] QJ_EVERYWHERE int place_of(int slot) const {
-    return ids[slot] >= 0 && ids[slot] < experts ? places[ids[slot]] : -1;
+    return is_expert(ids[slot], experts) ? places[ids[slot]] : -1;
   }
 };
 

@@ -30,7 +30,7 @@ typedef struct qj_host_experts_options {
   size_t staging_bytes; /* on the GPU. It must hold two experts; 0 is 64 MiB, or two experts if that is more. */
 } qj_host_experts_options;
 
-/* `options` may be NULL. If the device is on the caller's own context, destroy this and its kernels before that. */
+/* `options` may be NULL. */
 QJ_API qj_status qj_host_experts_create(qj_device* gpu, const qj_host_experts_options* options,
                                         qj_host_experts** experts);
 QJ_API void qj_host_experts_destroy(qj_host_experts* experts);

@@ -4,7 +4,9 @@
 #include <quantjit/quantjit.h>
 
 #include <cstddef>
+#include <functional>
 #include <memory>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -39,8 +41,9 @@ struct qj_kernel {
 
 namespace qj::api {
 
-std::unique_ptr<qj_kernel> make_handle(const qj_device& owner, const Problem& problem,
-                                       std::unique_ptr<const Kernel> kernel);
+/// What qj_prepare does around `prepare`. It writes all of `kernels`, or none.
+void prepare_handles(const qj_device& owner, const qj_problem* problems, std::span<qj_kernel*> kernels,
+                     const std::function<std::vector<std::unique_ptr<Kernel>>(std::span<const Request>)>& prepare);
 /// That of unpacked weights.
 std::size_t alignment_of(const Format& format, bool is_gpu);
 /// Checks them as qj_matmul does, and fills in their strides. The kernel has no siblings.

@@ -6,7 +6,6 @@
 
 #include "runtime/api/boundary.hpp"
 #include "runtime/api/handles.hpp"
-#include "runtime/api/request.hpp"
 #include "runtime/api/structs.hpp"
 #include "runtime/offload/matmul.hpp"
 
@@ -90,19 +89,13 @@ qj_status qj_host_experts_prepare(qj_host_experts* experts, const qj_problem* pr
   return guard([&] {
     if (count > 0) std::fill_n(&given(kernels, "kernels"), count, nullptr);
     const std::shared_ptr<offload::Station>& station = given(experts, "experts").station;
-    const qj_device owner{station->library, station->device};
-    std::vector<Request> requests = read_requests(owner.library->settings(), problems, count);
-    apply_plan_setting(owner.library, owner.device->info().target, requests, owner.device.get());
-    std::vector<std::unique_ptr<Kernel>> prepared = offload::Matmul::prepare(station, requests);
-
-    std::vector<std::unique_ptr<qj_kernel>> handles;
-    for (std::size_t i = 0; i < count; ++i) {
-      const Problem& problem = requests[i].problem;
-      qj_kernel& handle = *handles.emplace_back(make_handle(owner, problem, std::move(prepared[i])));
-      handle.weight_alignment = alignment_of(*problem.format, false);
-      if (handle.up_bytes > 0) handle.up_alignment = alignment_of(*problem.up_format, false);
+    const std::span handles(kernels, count);
+    prepare_handles({station->library, station->device}, problems, handles,
+                    [&](auto requests) { return offload::Matmul::prepare(station, requests); });
+    for (qj_kernel* handle : handles) {
+      handle->weight_alignment = alignment_of(*handle->problem.format, false);
+      if (handle->up_bytes > 0) handle->up_alignment = alignment_of(*handle->problem.up_format, false);
     }
-    std::ranges::transform(handles, kernels, [](auto& handle) { return handle.release(); });
   });
 }
 

@@ -31,14 +31,8 @@ Request read_matmul(const Library& library, const qj_problem* problem, std::int6
   return request;
 }
 
-}  // namespace
-
-std::size_t api::alignment_of(const Format& format, bool is_gpu) {
-  return is_gpu ? QJ_ALIGNMENT : format.block_weights == 1 ? format.block_bytes : 1;
-}
-
-std::unique_ptr<qj_kernel> api::make_handle(const qj_device& owner, const Problem& problem,
-                                            std::unique_ptr<const Kernel> kernel) {
+std::unique_ptr<qj_kernel> make_handle(const qj_device& owner, const Problem& problem,
+                                       std::unique_ptr<const Kernel> kernel) {
   const bool is_gpu = owner.device->info().is_gpu;
   const bool has_weights = problem.format != nullptr;
   const std::size_t packed_bytes = kernel->packed_bytes();
@@ -62,6 +56,25 @@ std::unique_ptr<qj_kernel> api::make_handle(const qj_device& owner, const Proble
   return handle;
 }
 
+}  // namespace
+
+std::size_t api::alignment_of(const Format& format, bool is_gpu) {
+  return is_gpu ? QJ_ALIGNMENT : format.block_weights == 1 ? format.block_bytes : 1;
+}
+
+void api::prepare_handles(
+    const qj_device& owner, const qj_problem* problems, std::span<qj_kernel*> kernels,
+    const std::function<std::vector<std::unique_ptr<Kernel>>(std::span<const Request>)>& prepare) {
+  std::vector<Request> requests = read_requests(owner.library->settings(), problems, kernels.size());
+  apply_plan_setting(owner.library, owner.device->info().target, requests, owner.device.get());
+  std::vector<std::unique_ptr<Kernel>> prepared = prepare(requests);
+
+  std::vector<std::unique_ptr<qj_kernel>> handles(kernels.size());
+  for (std::size_t i = 0; i < kernels.size(); ++i)
+    handles[i] = make_handle(owner, requests[i].problem, std::move(prepared[i]));
+  std::ranges::transform(handles, kernels.begin(), [](auto& handle) { return handle.release(); });
+}
+
 qj_status qj_will_fuse(qj_library* library, const char* target, const qj_problem* problem, int32_t* fuses, qj_sink sink,
                        void* user) {
   return guard([&] {
@@ -80,14 +93,7 @@ qj_status qj_prepare(qj_device* device, const qj_problem* problems, size_t count
   return guard([&] {
     if (count > 0) std::fill_n(&given(kernels, "kernels"), count, nullptr);
     const qj_device& owner = given(device, "device");
-    std::vector<Request> requests = read_requests(owner.library->settings(), problems, count);
-    apply_plan_setting(owner.library, owner.device->info().target, requests, owner.device.get());
-    std::vector<std::unique_ptr<Kernel>> prepared = owner.device->prepare(requests);
-
-    std::vector<std::unique_ptr<qj_kernel>> handles(count);
-    for (std::size_t i = 0; i < count; ++i)
-      handles[i] = make_handle(owner, requests[i].problem, std::move(prepared[i]));
-    std::ranges::transform(handles, kernels, [](auto& handle) { return handle.release(); });
+    prepare_handles(owner, problems, {kernels, count}, [&](auto requests) { return owner.device->prepare(requests); });
   });
 }
 

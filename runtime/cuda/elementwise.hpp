@@ -4,6 +4,7 @@
 #include <quantjit/quantjit.h>
 
 #include <algorithm>
+#include <cstddef>
 #include <cstdint>
 
 #include "codegen/problem.hpp"
@@ -15,6 +16,27 @@ namespace qj::cuda {
 
 /// Every line of sums is aligned.
 inline std::int64_t sum_stride_for(std::int64_t columns) { return round_up(columns, QJ_ALIGNMENT / sizeof(float)); }
+
+/// A matmul of parts leaves a line of sums for each slot at the start of its workspace: to combine, or gate and up.
+inline std::int64_t sum_stride_of(const Problem& problem) {
+  return sum_stride_for(problem.combine ? problem.n : 2 * problem.n);
+}
+
+inline std::size_t sum_bytes(const Problem& problem, std::int64_t tokens) {
+  return tokens * problem.slots() * sum_stride_of(problem) * sizeof(float);
+}
+
+/// For a part that writes those lines, and works in the rest of the workspace.
+inline qj_matmul_args args_for_sums(const Problem& problem, qj_matmul_args args) {
+  const std::size_t bytes = sum_bytes(problem, args.tokens);
+  args.y = args.workspace;
+  args.y_stride = sum_stride_of(problem);
+  args.y_scales = nullptr;
+  args.beta = 0;
+  args.workspace = static_cast<std::byte*>(args.workspace) + bytes;
+  args.workspace_bytes -= bytes;
+  return args;
+}
 
 /// `count` lines of the y of `args`. Jobs fit an int for as long as their sums fit in two terabytes.
 inline gpu::Elementwise lines_of(const Problem& problem, const Function& function, const void* sums,

@@ -45,18 +45,14 @@ class Whole final : public Product {
 class Composite final : public Product {
  public:
   Composite(const Gpu& gpu, const Problem& problem, Parts parts, const Function& last)
-      : gpu_(gpu),
-        problem_(problem),
-        parts_(std::move(parts)),
-        last_(last),
-        sum_stride_(sum_stride_for(problem.combine ? problem.n : 2 * problem.n)) {}
+      : gpu_(gpu), problem_(problem), parts_(std::move(parts)), last_(last) {}
 
   [[nodiscard]] std::size_t workspace_bytes(std::int64_t max_tokens) const override {
-    return sum_bytes(max_tokens) +
+    return sum_bytes(problem_, max_tokens) +
            std::max(parts_.front()->workspace_bytes(max_tokens), parts_.back()->workspace_bytes(max_tokens));
   }
   [[nodiscard]] std::size_t least_workspace_bytes(std::int64_t tokens) const override {
-    return sum_bytes(tokens) +
+    return sum_bytes(problem_, tokens) +
            std::max(parts_.front()->least_workspace_bytes(tokens), parts_.back()->least_workspace_bytes(tokens));
   }
   [[nodiscard]] const std::string& plan(std::int64_t tokens) const override {
@@ -75,26 +71,18 @@ class Composite final : public Product {
     if (problem_.combine)
       finish(gpu::CombineArguments{lines(args), args.ids, args.slot_weights, problem_.experts}, args, stream);
     else
-      finish(gpu::ActivateArguments{lines(args), gate_formula(problem_, args)}, args, stream);
+      finish(gpu::ActivateArguments{lines(args), gate_formula(problem_, args), args.ids, problem_.experts}, args,
+             stream);
   }
 
  private:
   static constexpr const char* kForUp = " and for up ";
 
-  [[nodiscard]] std::size_t sum_bytes(std::int64_t tokens) const {
-    return tokens * problem_.slots() * sum_stride_ * sizeof(float);
-  }
-
   /// A second part is of the up weight, whose sums lie beside the gate's as a fused weight's would.
   [[nodiscard]] qj_matmul_args part_args(const qj_matmul_args& args, std::size_t part) const {
-    qj_matmul_args own = args;
-    own.y = static_cast<float*>(args.workspace) + part * problem_.n;
-    own.y_stride = sum_stride_;
-    own.y_scales = nullptr;
-    own.beta = 0;
-    own.workspace = static_cast<std::byte*>(args.workspace) + sum_bytes(args.tokens);
-    own.workspace_bytes = args.workspace_bytes - sum_bytes(args.tokens);
+    qj_matmul_args own = args_for_sums(problem_, args);
     if (part == 1) {
+      own.y = static_cast<float*>(own.y) + problem_.n;
       own.weights = args.up_weights;
       own.weight_scales = args.up_scales;
       own.bias = args.up_bias;
@@ -104,7 +92,8 @@ class Composite final : public Product {
   }
 
   [[nodiscard]] gpu::Elementwise lines(const qj_matmul_args& args) const {
-    return lines_of(problem_, last_, args.workspace, sum_stride_, args, args.tokens * problem_.output_rows());
+    return lines_of(problem_, last_, args.workspace, sum_stride_of(problem_), args,
+                    args.tokens * problem_.output_rows());
   }
 
   template <class Arguments>
@@ -117,7 +106,6 @@ class Composite final : public Product {
   Problem problem_;
   Parts parts_;  // one or two
   Function last_;
-  std::int64_t sum_stride_;
   mutable PlanTexts plans_;
 };
 

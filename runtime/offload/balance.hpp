@@ -41,7 +41,11 @@ struct Decision {
 class Balance {
  public:
   /// With `combined_slots` above 1, the CPU returns one row for that many slots of a token.
-  Decision decide(const Census& census, int combined_slots);
+  /// `smaller` is of fewer tokens, and has rates to lend. They spare a trial of the CPU if they rule a share out.
+  Decision decide(const Census& census, int combined_slots, Balance* smaller = nullptr);
+  [[nodiscard]] bool has_rates_to_lend() const;
+  /// No later call takes a share.
+  void record_lack_of_memory() { lacks_memory_ = true; }
 
   void record_gpu(double seconds, int experts, bool beside_cpu);
   void record_cpu(double seconds, int experts, std::int64_t slots);
@@ -49,13 +53,18 @@ class Balance {
 
  private:
   [[nodiscard]] double expected_seconds(const Census& census, int combined_slots, int cpu_experts) const;
+  [[nodiscard]] Decision fastest(const Census& census, int combined_slots) const;
+  Decision with_rates_of(Balance& smaller, const Census& census, int combined_slots) const;
 
   Rate alone_;   // of the GPU, for an expert
   Rate beside_;  // the same, while the CPU works
   Rate cpu_;
   Rate merge_;
+  bool lacks_memory_ = false;
+  int loans_left_ = 0;           // of the CPU's rates, until they are measured again
   bool tried_cpu_last_ = false;  // of the calls that only measured
-                                 // Since the last of those.
+
+  // Since the last of those.
   int calls_ = 0;
   double spent_seconds_ = 0;
 };

@@ -6,6 +6,8 @@
 #include <span>
 #include <vector>
 
+#include "templates/arguments.cuh"
+
 namespace qj::offload {
 
 /// The CPU's time grows with an expert's slots and a copy's does not, so those with the fewest come first.
@@ -14,7 +16,7 @@ class Census {
   Census(std::span<const std::int32_t> ids, int experts) {
     std::vector<std::int64_t> counts(experts);
     for (const std::int32_t id : ids)
-      if (id >= 0 && id < experts) ++counts[id];
+      if (gpu::is_expert(id, experts)) ++counts[id];
     for (int expert = 0; expert < experts; ++expert)
       if (counts[expert] > 0) order_.push_back(expert);
     std::ranges::sort(order_, {}, [&](int expert) { return std::pair(counts[expert], expert); });

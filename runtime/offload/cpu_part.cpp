@@ -84,7 +84,7 @@ int CpuPart::take_slots(Steps steps, Routes routes, std::span<const int> experts
   return tokens;
 }
 
-void CpuPart::work(const Crew& crew) {
+void CpuPart::work(Crew& crew) {
   const int jobs = 1 + static_cast<int>(runs_.size()) * QJ_STAGES * slices_;
   for (int job = claimed_++; job < jobs; job = claimed_++) {
     if (job == 0) {
@@ -98,6 +98,7 @@ void CpuPart::work(const Crew& crew) {
       kernel->matmul_slice(args, stage, (job - 1) % slices_, slices_);
     }
     if (++finished_ == jobs) finish_time_ = std::chrono::steady_clock::now();
+    crew.announce();
   }
 }
 

@@ -29,7 +29,7 @@ class CpuPart {
   [[nodiscard]] std::span<const gpu::RowMove> results() const { return results_; }
 
   /// Any number of threads may join in, at any time. It is done when all have returned.
-  void work(const Crew& crew);
+  void work(Crew& crew);
   [[nodiscard]] std::chrono::steady_clock::time_point finish_time() const { return finish_time_; }
 
  private:

@@ -30,7 +30,7 @@ Feed::Feed(Station& station, Steps steps, bool pinned, std::span<const int> expe
            std::function<void(const Batch&)> multiply)
     : station_(station), multiply_(std::move(multiply)) {
   if (experts.empty()) return;
-  if (!pinned) ring_ = station.ring.at_least(kRingSlotBytes * kSlotsPerFeeder * kMostFeeders);
+  if (!pinned) ring_ = station.ring.at_least(kRingSlotBytes * kRingSlots);
   std::size_t half_bytes = 0;
   for (const Step& step : steps) half_bytes = std::max(half_bytes, step.code.batch_bytes());
   std::byte* const staging = station.staging.at_least(2 * half_bytes);
@@ -81,12 +81,13 @@ void Feed::prime() {
   for (; sent_ < std::min(kPieces, pieces_.size()); ++sent_) send(claimed_++, pieces_[sent_].from);
 }
 
-void Feed::work(const Crew& crew, int feeder) {
+void Feed::work(Crew& crew, int feeder) {
   for (std::size_t round = 0, index = claimed_++; index < pieces_.size(); ++round, index = claimed_++) {
     const std::byte* from = pieces_[index].from;
-    const Event& slot_sent = station_.sent.at(feeder).at(round % kSlotsPerFeeder);
+    const std::size_t place = round % kSlotsPerFeeder * kMostFeeders + feeder;
+    const Event& slot_sent = (crew.sleeps() ? station_.sent_to_sleeper : station_.sent).at(place);
     if (ring_ != nullptr) {
-      std::byte* const slot = ring_ + kRingSlotBytes * (round % kSlotsPerFeeder * kMostFeeders + feeder);
+      std::byte* const slot = ring_ + kRingSlotBytes * place;
       if (round >= kSlotsPerFeeder) slot_sent.await();
       copy_to_ring(slot, from, pieces_[index].bytes);
       from = slot;
@@ -95,6 +96,7 @@ void Feed::work(const Crew& crew, int feeder) {
     send(index, from);
     if (ring_ != nullptr) slot_sent.record(station_.copies.get());
     ++sent_;
+    crew.announce();
   }
 }
 

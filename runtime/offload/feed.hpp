@@ -32,7 +32,7 @@ class Feed {
   /// Queues the first few copies, if that takes no time, so that the link works while threads wake.
   void prime();
   /// Returns once every piece is some feeder's.
-  void work(const Crew& crew, int feeder);
+  void work(Crew& crew, int feeder);
 
  private:
   struct Piece {

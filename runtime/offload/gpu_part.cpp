@@ -55,10 +55,6 @@ class Notes {
 
 }  // namespace
 
-std::size_t sum_bytes(const Problem& problem, std::int64_t tokens) {
-  return problem.combine ? tokens * problem.top_k * cuda::sum_stride_for(problem.n) * sizeof(float) : 0;
-}
-
 GpuPart::GpuPart(Station& station, Steps steps, Routes routes, std::span<const int> experts, const CpuPart* cpu)
     : station_(station),
       steps_(steps),
@@ -67,15 +63,9 @@ GpuPart::GpuPart(Station& station, Steps steps, Routes routes, std::span<const i
       experts_(static_cast<int>(experts.size())),
       batch_ids_(reinterpret_cast<int*>(station.batch_ids.about(routes.ids.size_bytes()))) {
   for (const auto& [code, whole] : steps) {
-    qj_matmul_args& args = args_.emplace_back(whole);
+    qj_matmul_args& args = args_.emplace_back(code.problem.combine ? cuda::args_for_sums(code.problem, whole) : whole);
     args.flags &= QJ_INPUT_PER_SLOT;  // the staged weights are not constant
     args.ids = batch_ids_;
-    if (!code.problem.combine) continue;
-    args.y = whole.workspace;
-    args.y_stride = cuda::sum_stride_for(code.problem.n);
-    args.beta = 0;
-    args.workspace = static_cast<std::byte*>(whole.workspace) + sum_bytes(code.problem, whole.tokens);
-    args.workspace_bytes -= sum_bytes(code.problem, whole.tokens);
   }
   send_notes(routes, experts);
 }

@@ -12,9 +12,6 @@
 
 namespace qj::offload {
 
-/// To combine, the workspace begins with a line of sums for each slot.
-std::size_t sum_bytes(const Problem& problem, std::int64_t tokens);
-
 /// Queues all its work in the station's stream of kernels.
 class GpuPart {
  public:

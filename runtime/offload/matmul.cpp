@@ -7,8 +7,10 @@
 #include <bit>
 #include <chrono>
 #include <cmath>
+#include <new>
 #include <optional>
 #include <stdexcept>
+#include <string>
 #include <utility>
 
 #include "codegen/cuda/offload.hpp"
@@ -38,16 +40,33 @@ void require_right_spaces(const qj_matmul_args& args) {
        {Named{"x", args.x}, Named{"y", args.y}, Named{"ids", args.ids}, Named{"slot_weights", args.slot_weights}})
     if (address != nullptr && space_of(address) == Space::pageable)
       throw std::invalid_argument(fmt::format("{} is in the host's memory, and must be in the GPU's", name));
+  // Not even pinned memory will do, since kernels share it through atomics.
+  if (args.workspace_bytes > 0 && space_of(args.workspace) != Space::gpu)
+    throw std::invalid_argument("workspace is in the host's memory, and must be in the GPU's");
+}
+
+/// Of the exception that is being handled.
+bool is_lack_of_memory() {
+  try {
+    throw;
+  } catch (const Error& error) {
+    return error.status() == QJ_OUT_OF_MEMORY;
+  } catch (const std::bad_alloc&) {
+    return true;
+  } catch (...) {
+    return false;
+  }
 }
 
 }  // namespace
 
 class Matmul::Call {
  public:
-  /// Waits for the stream.
+  /// The stream's earlier work must be done.
   Call(const Matmul& matmul, Steps steps, CUstream stream) : matmul_(matmul), steps_(steps), stream_(stream) {}
 
-  qj_host_experts_report run() {
+  /// `line` gets the trace, if that is on.
+  qj_host_experts_report run(std::string& line) {
     const Decision decision = decide();
     const std::span cpu_experts = census_.order().first(decision.cpu_experts);
     std::vector<int> gpu_experts(census_.order().begin() + decision.cpu_experts, census_.order().end());
@@ -58,14 +77,17 @@ class Matmul::Call {
                                         .cpu_slots = census_.slots_of_first(decision.cpu_experts),
                                         .copied_bytes = gpu_experts.size() * bytes_of_expert(),
                                         .pinned = pinned_ ? 1 : 0};
-    if (station_.library->settings().trace) trace(decision, report);
+    if (station_.library->settings().trace) line = trace(decision, report);
     try {
       multiply(gpu_experts, cpu_experts);
+      return report;
     } catch (...) {
       station_.drain();
-      throw;
+      if (!balance_ || cpu_experts.empty() || has_begun_ || !is_lack_of_memory()) throw;
     }
-    return report;
+    balance_->record_lack_of_memory();
+    station_.clear_cpu_memory();
+    return Call(matmul_, steps_, stream_).run(line);  // afresh, since the CPU's part has changed the routes
   }
 
  private:
@@ -78,8 +100,7 @@ class Matmul::Call {
   [[nodiscard]] bool are_weights_pinned() const {
     for (const auto& [code, args] : steps_)
       for (const auto& [first, bytes] : sources_of(code.problem, args))
-        if (space_of(first) != Space::pinned || space_of(first + problem_.experts * bytes - 1) != Space::pinned)
-          return false;
+        if (!is_pinned(first, problem_.experts * bytes)) return false;
     return true;
   }
 
@@ -88,28 +109,45 @@ class Matmul::Call {
     const std::size_t slots = args_.tokens * problem_.top_k;
     auto* const ids = reinterpret_cast<std::int32_t*>(station_.routes.about(slots * (sizeof(int) + sizeof(float))));
     const std::span weights(reinterpret_cast<float*>(ids + slots), problem_.combine && station_.cpu ? slots : 0);
-    queue_copy(ids, args_.ids, slots * sizeof(int), stream_);
-    if (!weights.empty()) queue_copy(weights.data(), args_.slot_weights, weights.size_bytes(), stream_);
-    cuda::driver().synchronize_stream(stream_);
+    auto* const copies = station_.copies.get();
+    queue_copy(ids, args_.ids, slots * sizeof(int), copies);
+    if (!weights.empty()) queue_copy(weights.data(), args_.slot_weights, weights.size_bytes(), copies);
+    cuda::driver().synchronize_stream(copies);
     return {{ids, slots}, weights};
   }
 
   Decision decide() {
     const CpuShare& share = station_.share;
     if (share.is_off()) return {0, "the share is off"};
-    if (station_.library->is_pool_busy()) return {0, "the pool is busy"};
+    if (is_pool_busy_) return {0, "the pool is busy"};
     if (!share.automatic)
       return {static_cast<int>(std::lround(share.fraction * census_.routed())), "the share is fixed"};
     if (census_.routed() == 0) return {0, "there are none"};
     const auto octave = static_cast<int>(std::bit_width<std::uint64_t>(args_.tokens));
     const bool per_slot = (steps_.front().args.flags & QJ_INPUT_PER_SLOT) != 0;
-    std::shared_ptr<Balance>& kept = matmul_.balances_[{pinned_, per_slot, bytes_of_expert(), octave}];
-    if (!kept) kept = std::make_shared<Balance>();
-    balance_ = kept;
-    return balance_->decide(census_, problem_.combine ? problem_.top_k : 1);
+    const auto balance_of = [&](int bits) -> const std::shared_ptr<Balance>& {
+      std::shared_ptr<Balance>& kept = matmul_.balances_[{pinned_, per_slot, bytes_of_expert(), bits}];
+      if (!kept) kept = std::make_shared<Balance>();
+      return kept;
+    };
+    int smaller = octave - 1;
+    while (smaller > 0 && !balance_of(smaller)->has_rates_to_lend()) --smaller;
+    balance_ = balance_of(octave);
+    return balance_->decide(census_, problem_.combine ? problem_.top_k : 1,
+                            smaller > 0 ? balance_of(smaller).get() : nullptr);
   }
 
-  void trace(const Decision& decision, const qj_host_experts_report& report) const {
+  /// They leave half of the threads to a share, and three quarters to a program that is busy.
+  [[nodiscard]] int feeders(bool shares) const {
+    const int threads = station_.library->settings().threads;
+    return pinned_ ? 1 : std::clamp(is_pool_busy_ ? threads / 4 : shares ? threads / 2 : threads, 1, kMostFeeders);
+  }
+
+  [[nodiscard]] std::string trace(const Decision& decision, const qj_host_experts_report& report) const {
+    const std::string memory = pinned_
+                                   ? "pinned memory"
+                                   : fmt::format("pageable memory, with {} of {} threads filling the ring",
+                                                 feeders(report.cpu_experts > 0), station_.library->settings().threads);
     const std::string expected = decision.seconds > 0
                                      ? fmt::format(" (expecting {:.0f} us, or {:.0f} with none)",
                                                    decision.seconds * 1e6, decision.seconds_alone * 1e6)
@@ -120,12 +158,12 @@ class Matmul::Call {
       problems.push_back(describe(step.code.problem));
       plans.push_back(fmt::format("{} at a time: {}", step.code.batch_experts, step.code.batch->plan(args_.tokens)));
     }
-    station_.library->log().trace(fmt::format(
-        "{}: {} tokens={}, the CPU takes {} of {} experts and {} of {} slots, since {}{}; the rest are {} bytes of {} "
-        "memory, copied {}",
+    return fmt::format(
+        "{}: {} tokens={}, the CPU takes {} of {} experts and {} of {} slots, since {}{}; the rest are {} bytes of {}, "
+        "copied {}",
         station_.gpu.info().name, fmt::join(problems, ", then "), args_.tokens, report.cpu_experts,
         report.routed_experts, report.cpu_slots, census_.slots_of_first(census_.routed()), decision.reason, expected,
-        report.copied_bytes, pinned_ ? "pinned" : "pageable", fmt::join(plans, "; then ")));
+        report.copied_bytes, memory, fmt::join(plans, "; then "));
   }
 
   /// When auto is to learn from the call.
@@ -146,6 +184,7 @@ class Matmul::Call {
       if (batch.step + 1 == steps_.size() && batch.first + batch.count == std::ssize(gpu_experts))
         mark(timings.multiplied);
     });
+    has_begun_ = true;
     if (cpu) gpu.gather();
     if (gpu_experts.empty()) gpu.blank(steps_.size() - 1);
     feed.prime();
@@ -171,13 +210,12 @@ class Matmul::Call {
 
   /// Feeders join the CPU's part when they are done.
   void work(Feed& feed, CpuPart* cpu) const {
-    const int threads = station_.pool.threads();
-    const int feeders = pinned_ ? 1 : std::clamp(cpu != nullptr ? threads / 2 : threads, 1, kMostFeeders);
-    const int members = cpu != nullptr ? threads : feeders;
+    const int feeding = feeders(cpu != nullptr);
+    const int members = cpu != nullptr ? station_.pool.threads() : feeding;
     if (members > 1) station_.pool.start();
-    Crew crew;
+    Crew crew(is_pool_busy_);
     crew.run(station_.gpu, station_.pool, members, [&](int member) {
-      if (member < feeders) feed.work(crew, member);
+      if (member < feeding) feed.work(crew, member);
       if (cpu != nullptr) cpu->work(crew);
     });
   }
@@ -190,9 +228,11 @@ class Matmul::Call {
   const Problem& problem_ = steps_.back().code.problem;
   const qj_matmul_args& args_ = steps_.back().args;
   bool pinned_ = are_weights_pinned();
+  bool is_pool_busy_ = station_.library->is_pool_busy();
   Routes routes_ = read_routes();
   Census census_{routes_.ids, problem_.experts};
   std::shared_ptr<Balance> balance_;  // if auto decided
+  bool has_begun_ = false;            // to change y
 };
 
 std::vector<std::unique_ptr<Kernel>> Matmul::prepare(const std::shared_ptr<Station>& station,
@@ -244,8 +284,14 @@ qj_host_experts_report Matmul::run(Steps steps, CUstream stream) const {
   const cuda::BesideCapture beside_capture;
   require_not_capturing(stream);
   for (const Step& step : steps) require_right_spaces(step.args);
-  const std::scoped_lock lock(station_->turn);
-  return Call(*this, steps, stream).run();
+  // Other calls wait neither for this stream nor for the log's callback.
+  cuda::driver().synchronize_stream(stream);
+  std::string line;
+  std::unique_lock lock(station_->turn);
+  const qj_host_experts_report report = Call(*this, steps, stream).run(line);
+  lock.unlock();
+  if (!line.empty()) station_->library->log().trace(line);
+  return report;
 }
 
 void Matmul::refuse() {

@@ -10,6 +10,7 @@
 #include <tuple>
 #include <vector>
 
+#include "runtime/cuda/elementwise.hpp"
 #include "runtime/offload/gpu_part.hpp"
 
 namespace qj::offload {
@@ -29,7 +30,8 @@ class Matmul final : public Kernel {
 
   [[nodiscard]] std::size_t packed_bytes() const override { return code_.problem.weight_bytes(); }
   [[nodiscard]] std::size_t workspace_bytes(std::int64_t max_tokens) const override {
-    return sum_bytes(code_.problem, max_tokens) + code_.batch->workspace_bytes(max_tokens);
+    return (code_.problem.combine ? cuda::sum_bytes(code_.problem, max_tokens) : 0) +
+           code_.batch->workspace_bytes(max_tokens);
   }
   [[nodiscard]] const std::string& plan(std::int64_t tokens) const override { return code_.batch->plan(tokens); }
 

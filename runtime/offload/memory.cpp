@@ -23,17 +23,30 @@ void* allocate_pages(std::size_t bytes) {
   return std::memset(memory, 0, bytes);
 }
 
+// Unlike the call for one attribute, this one does not fail on an address that CUDA has never seen.
+template <class Value>
+Value attribute_of(const void* address, CUpointer_attribute attribute) {
+  Value value = 0;
+  void* result = &value;
+  cuda::driver().pointer_attributes(1, &attribute, &result, reinterpret_cast<CUdeviceptr>(address));
+  return value;
+}
+
 }  // namespace
 
 using cuda::driver;
 
-// Unlike the call for one attribute, this one does not fail on an address that CUDA has never seen.
 Space space_of(const void* address) {
-  CUpointer_attribute attribute = CU_POINTER_ATTRIBUTE_MEMORY_TYPE;
-  unsigned type = 0;
-  void* result = &type;
-  driver().pointer_attributes(1, &attribute, &result, reinterpret_cast<CUdeviceptr>(address));
+  const auto type = attribute_of<unsigned>(address, CU_POINTER_ATTRIBUTE_MEMORY_TYPE);
   return type == 0 ? Space::pageable : type == CU_MEMORYTYPE_HOST ? Space::pinned : Space::gpu;
+}
+
+bool is_pinned(const void* first, std::size_t bytes) {
+  if (space_of(first) != Space::pinned) return false;
+  const auto address = reinterpret_cast<CUdeviceptr>(first);
+  const auto start = attribute_of<CUdeviceptr>(first, CU_POINTER_ATTRIBUTE_RANGE_START_ADDR);
+  return start <= address &&
+         address + bytes <= start + attribute_of<std::size_t>(first, CU_POINTER_ATTRIBUTE_RANGE_SIZE);
 }
 
 void* allocate(const cuda::Gpu& gpu, Space space, std::size_t bytes) {
@@ -71,11 +84,28 @@ void queue_copy(void* to, const void* from, std::size_t bytes, CUstream stream) 
   driver().queue_copy(reinterpret_cast<CUdeviceptr>(to), reinterpret_cast<CUdeviceptr>(from), bytes, stream);
 }
 
+// Unlike its address, a context's id is never used again.
+unsigned long long Context::present_id() const {
+  const cuda::ContextScope scope = gpu_.enter();
+  unsigned long long id = 0;
+  driver().context_id(nullptr, &id);
+  return id;
+}
+
+bool Context::is_alive() const noexcept try { return present_id() == id_; } catch (const Error&) {
+  return false;
+}
+
+void Reserve::clear() noexcept {
+  std::byte* const data = std::exchange(data_, nullptr);
+  if (std::exchange(size_, 0) > 0 && (space_ == Space::pageable || context_.is_alive()))
+    release(context_.gpu(), space_, data);
+}
+
 std::byte* Reserve::at_least(std::size_t bytes) {
   if (bytes <= size_) return data_;
-  size_ = 0;
-  release(gpu_, space_, std::exchange(data_, nullptr));
-  data_ = static_cast<std::byte*>(allocate(gpu_, space_, bytes));
+  clear();
+  data_ = static_cast<std::byte*>(allocate(context_.gpu(), space_, bytes));
   size_ = bytes;
   return data_;
 }

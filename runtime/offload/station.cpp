@@ -16,8 +16,8 @@ namespace {
 /// Half of it takes most of a millisecond to fill, which hides a batch's launches.
 constexpr std::size_t kDefaultStagingBytes = std::size_t{64} << 20;
 
-cuda::Owned<CUstream> new_stream() {
-  return cuda::Owned<CUstream>(cuda::driver().create_stream.get<CUstream>(CU_STREAM_NON_BLOCKING));
+InContext<CUstream> new_stream(const Context& context) {
+  return {cuda::driver().create_stream.get<CUstream>(CU_STREAM_NON_BLOCKING), DestroyIfAlive{&context}};
 }
 
 }  // namespace
@@ -31,8 +31,13 @@ Station::Station(std::shared_ptr<Library> its_library, std::shared_ptr<Device> i
       cpu(share.is_off() ? nullptr : host::open_device(library)),
       asked_staging_bytes(staging_bytes),
       pool(share.is_off() ? std::min(library->settings().threads, kMostFeeders) : library->settings().threads),
-      copies(new_stream()),
-      kernels(new_stream()) {}
+      copies(new_stream(context)),
+      kernels(new_stream(context)) {
+  for (int slot = 0; slot < kRingSlots; ++slot) {
+    sent.emplace_back(context);
+    sent_to_sleeper.emplace_back(context, CU_EVENT_DISABLE_TIMING | CU_EVENT_BLOCKING_SYNC);
+  }
+}
 
 int Station::batch_experts(const Problem& problem) const {
   const std::size_t two = 2 * expert_bytes(problem);
@@ -61,7 +66,12 @@ std::size_t Station::reserved_bytes() const {
   return bytes;
 }
 
+void Station::clear_cpu_memory() {
+  for (Reserve* reserve : {&cpu_x, &cpu_hidden, &cpu_y, &cpu_workspace}) reserve->clear();
+}
+
 void Station::drain() const noexcept {
+  if (!context.is_alive()) return;
   const cuda::BesideCapture beside_capture;
   for (CUstream stream : {copies.get(), kernels.get()}) cuda::driver().synchronize_stream.attempt(stream);
 }

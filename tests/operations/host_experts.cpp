@@ -3,6 +3,7 @@
 #include <sys/mman.h>
 
 #include <algorithm>
+#include <cmath>
 #include <functional>
 #include <future>
 #include <numeric>
@@ -37,7 +38,8 @@ std::vector<Problem> in_turn(const std::vector<Problem>& problems) {
 Problem unpacked(Problem problem, std::int64_t tokens) {
   problem.layout = QJ_UNPACKED;
   const std::vector<std::string> plans = device().plans(problem, tokens);
-  problem.plan = *std::ranges::find_if(plans, [](const std::string& plan) { return plan.find("int8") == plan.npos; });
+  problem.plan =
+      *std::ranges::find_if(plans, [](const std::string& plan) { return plan.find("int8") == std::string::npos; });
   return problem;
 }
 
@@ -140,7 +142,7 @@ struct Exact : Configured {
   Exact() : Configured{{"QUANTJIT_INT8", "0"}, {"QUANTJIT_THREADS", "4"}, {"QUANTJIT_TRACE", "1"}} {}
 
   [[nodiscard]] HostExpertsKernel kernel(const Layer& layer, double fraction, int batch_experts = 2) const {
-    return HostExperts(opened, {QJ_SHARE_FRACTION, fraction, 2 * batch_experts * expert_bytes(layer)})
+    return HostExperts(opened, {QJ_SHARE_FRACTION, fraction, 2 * expert_bytes(layer) * batch_experts})
         .prepare(layer.prepared().problem);
   }
 };
@@ -195,6 +197,29 @@ TEST_CASE("Host-resident experts are right at any share, and with none have resi
         }
       }
     }
+  }
+}
+
+TEST_CASE("Zeros keep their signs through the batches of an unfused gate", "[host-experts]") {
+  if (!is_mine()) return;
+  Problem problem = gated(routed(packed("Q4_K", 256, 24), 7, 2), QJ_GEGLU, QJ_MIXED_WEIGHTS);
+  problem.up_format = format_id("Q8_0");
+  problem.output = GENERATE(QJ_F32, QJ_F16);
+  const Exact exact;
+  const Layer layer(exact.prepare(unpacked(problem, 64)));
+  HostTrial host(layer, {.tokens = 19, .routing = Routing::strays}, Held::pinned);
+  const std::vector<float> zeros(problem.experts);
+  const Memory resident_zeros(std::as_bytes(std::span(zeros)));
+  MatmulArgs resident = host.trial.args();
+  resident.up_multiplier = reinterpret_cast<const float*>(resident_zeros.data());
+  host.args.up_multiplier = zeros.data();
+  layer.prepared().kernel.matmul(resident);
+  const Bytes wanted = host.y();
+  CHECK(std::ranges::any_of(host.trial.y().read().values, [](float y) { return y == 0 && std::signbit(y); }));
+  for (const int batch_experts : {1, 3, 100}) {
+    host.trial.y().poison();
+    host.run(exact.kernel(layer, 0, batch_experts));
+    CHECK((host.y() == wanted));
   }
 }
 
@@ -380,6 +405,11 @@ TEST_CASE("What host-resident experts cannot do is refused", "[host-experts][arg
   refuse_args("ids is in the host's", [&](MatmulArgs& args) { args.ids = ids.data(); });
   refuse_args("up_weights is NULL", [](MatmulArgs& args) { args.up_weights = nullptr; });
   if (host.args.workspace_bytes > 0) refuse_args("workspace", [](MatmulArgs& args) { --args.workspace_bytes; });
+  Bytes pageable(host.args.workspace_bytes + QJ_ALIGNMENT);
+  const auto pinned = quantjit::alloc_pinned(device(), pageable.size());
+  for (std::byte* const memory : {pageable.data(), pinned.get()})
+    refuse_args("workspace is in the host's",
+                [&](MatmulArgs& args) { args.workspace = memory, args.workspace_bytes = pageable.size(); });
   const qj_matmul_args args = quantjit::detail::to_c(host.args);
   refuse("only qj_host_experts_matmul", [&] { quantjit::check(qj_matmul(kernel.get(), &args, nullptr)); });
   refuse("from qj_host_experts_prepare",

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <cmath>
 #include <random>
+#include <utility>
 #include <vector>
 
 #include "runtime/offload/balance.hpp"
@@ -75,6 +76,36 @@ TEST_CASE("Auto follows a CPU that others take, and give back", "[share]") {
     run(balance, machine, census, 400);
     CHECK(run(balance, machine, census, 400) < 1.04);
   }
+}
+
+TEST_CASE("Auto gives the GPU experts again, once copies beside the CPU are no longer slow", "[share]") {
+  const offload::Census census = routed_at_random(1024);
+  offload::Balance balance;
+  run(balance, Machine{}, census, 16);
+  for (int call = 0; call < 3; ++call) balance.record_gpu(5000, 1, true);
+  REQUIRE(balance.decide(census, 1).cpu_experts == census.routed());
+  run(balance, Machine{}, census, 4000);
+  CHECK(run(balance, Machine{}, census, 400) < 1.04);
+}
+
+TEST_CASE("Auto tries the CPU unless its rates on fewer tokens rule a share out", "[share]") {
+  const auto [machine, pays] = GENERATE(std::pair{Machine{}, true}, std::pair{Machine{.cpu_slot = 8}, false});
+  offload::Balance tiny;
+  run(tiny, machine, routed_at_random(8), 16);
+  CHECK_FALSE(tiny.has_rates_to_lend());  // its time is nearly all fixed costs
+  offload::Balance smaller;
+  run(smaller, machine, routed_at_random(8192), 16);
+  REQUIRE(smaller.has_rates_to_lend());
+
+  const offload::Census census = routed_at_random(65536);
+  offload::Balance balance;
+  run(balance, machine, census, 2);
+  CHECK(balance.decide(census, 1).cpu_experts > 0);
+  int trials = 0;
+  for (int call = 0; call < 10000 && smaller.has_rates_to_lend(); ++call)
+    trials += balance.decide(census, 1, &smaller).cpu_experts > 0 ? 1 : 0;
+  CHECK((trials > 0) == pays);
+  CHECK_FALSE(smaller.has_rates_to_lend());  // until it measures them again
 }
 
 }  // namespace

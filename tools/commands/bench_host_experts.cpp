@@ -18,6 +18,7 @@
 #include "tools/floats.hpp"
 #include "tools/text.hpp"
 #include "tools/workload/operands.hpp"
+#include "tools/workload/reference.hpp"
 
 namespace qj::tools {
 namespace {
@@ -155,13 +156,12 @@ class Block {
 };
 
 double nmse(const std::vector<float>& got, const std::vector<float>& wanted) {
-  double error = 0;
-  double signal = 0;
+  Reference::Errors errors;
   for (std::size_t i = 0; i < got.size(); ++i) {
-    error += std::pow(double{got[i]} - wanted[i], 2);
-    signal += std::pow(double{wanted[i]}, 2);
+    errors.squared_error += std::pow(double{got[i]} - wanted[i], 2);
+    errors.squared_expected += std::pow(double{wanted[i]}, 2);
   }
-  return error / signal;
+  return errors.nmse();
 }
 
 /// The cells from `off_us` to `nmse`. The share is off in the first of `sides`.

@@ -56,6 +56,7 @@ void destroy(CUcontext context) {
   finish_all();
   context->alive = false;
   std::erase_if(state().allocations, [&](const auto& entry) { return entry.second->context == context; });
+  free_pinned_of(context);
 }
 
 /// Host memory is whatever starts in no allocation.
@@ -199,6 +200,7 @@ CUresult cuDevicePrimaryCtxRetain(CUcontext* pctx, CUdevice dev) {
   return call(__func__, [&] {
     require(card(dev).free_bytes > 0, CUDA_ERROR_OUT_OF_MEMORY);
     if (card(dev).retained++ == 0) card(dev).primary_context = new CUctx_st{dev};
+    if (!card(dev).primary_context->alive) *card(dev).primary_context = CUctx_st{dev};
     *pctx = card(dev).primary_context;
   });
 }
@@ -207,6 +209,12 @@ CUresult cuDevicePrimaryCtxRelease(CUdevice dev) {
   return call(__func__, [&] {
     require(card(dev).retained > 0, CUDA_ERROR_INVALID_CONTEXT);
     if (--card(dev).retained == 0) destroy(card(dev).primary_context);
+  });
+}
+
+CUresult cuDevicePrimaryCtxReset(CUdevice dev) {
+  return call(__func__, [&] {
+    if (card(dev).retained > 0) destroy(card(dev).primary_context);
   });
 }
 
@@ -245,7 +253,7 @@ CUresult cuCtxPopCurrent(CUcontext* pctx) {
 }
 
 CUresult cuCtxGetId(CUcontext ctx, unsigned long long* ctxId) {
-  return call(__func__, [&] { *ctxId = reinterpret_cast<std::uintptr_t>(ctx != nullptr ? ctx : current_context()); });
+  return call(__func__, [&] { *ctxId = (ctx != nullptr ? ctx : current_context())->id; });
 }
 
 CUresult cuCtxGetDevice(CUdevice* device) {

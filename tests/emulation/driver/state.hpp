@@ -22,6 +22,9 @@
 struct CUctx_st {
   CUdevice device;
   bool alive = true;
+  unsigned long long id = ++count;  // a primary context keeps its address through a reset, but not this
+
+  static inline unsigned long long count = 0;
 };
 
 struct CUgraph_st {

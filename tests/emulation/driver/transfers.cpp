@@ -1,5 +1,6 @@
 #include "driver/transfers.hpp"
 
+#include <cstdint>
 #include <cstring>
 #include <utility>
 #include <variant>
@@ -25,11 +26,31 @@ using Step = std::variant<Copy, Record, Wait, Launches>;
 auto& deferred = *new std::map<CUstream, std::deque<Step>>;
 auto& pinned = *new std::map<CUdeviceptr, std::unique_ptr<Allocation>>;
 
+auto& registered = *new std::map<CUdeviceptr, std::size_t>;
+std::size_t largest_pinned = SIZE_MAX;
+
 CUstream named(CUstream stream) { return stream == CU_STREAM_LEGACY ? nullptr : stream; }
 
-bool holds(const std::map<CUdeviceptr, std::unique_ptr<Allocation>>& all, CUdeviceptr first, std::size_t bytes) {
-  const auto after = all.upper_bound(first);
-  return after != all.begin() && std::prev(after)->second->memory.holds(reinterpret_cast<void*>(first), bytes);
+/// Memory that the driver knows. All is 0 for any other.
+struct Range {
+  unsigned type = 0;
+  CUdeviceptr start = 0;
+  std::size_t bytes = 0;
+};
+
+Range range_of(CUdeviceptr address) {
+  Range found;
+  const auto search = [&](CUmemorytype type, const auto& all, const auto& bytes_of) {
+    const auto after = all.upper_bound(address);
+    if (after == all.begin()) return;
+    const auto& [start, entry] = *std::prev(after);
+    if (address - start < bytes_of(entry)) found = {type, start, bytes_of(entry)};
+  };
+  const auto allocated = [](const std::unique_ptr<Allocation>& allocation) { return allocation->memory.size(); };
+  search(CU_MEMORYTYPE_DEVICE, state().allocations, allocated);
+  search(CU_MEMORYTYPE_HOST, pinned, allocated);
+  search(CU_MEMORYTYPE_HOST, registered, [](std::size_t bytes) { return bytes; });
+  return found;
 }
 
 void spoil_destinations() {
@@ -115,15 +136,27 @@ void finish_all() {
   for (auto& [stream, steps] : deferred) empty(steps);
 }
 
+void free_pinned_of(CUcontext context) {
+  std::erase_if(pinned, [&](const auto& entry) { return entry.second->context == context; });
+}
+
 }  // namespace qj::emulation
 
 using namespace qj::emulation;
 
+/// For tests: larger allocations of pinned memory are to run out of it.
+extern "C" [[gnu::visibility("default")]] void qj_emulation_limit_pinned(std::size_t bytes) {
+  const std::scoped_lock lock(state().mutex);
+  largest_pinned = bytes;
+}
+
 /// A real driver takes pageable memory too, but slowly and not asynchronously.
 CUresult cuMemcpyAsync(CUdeviceptr dst, CUdeviceptr src, size_t ByteCount, CUstream hStream) {
   return call(__func__, [&] {
-    for (const CUdeviceptr first : {dst, src})
-      require(holds(state().allocations, first, ByteCount) || holds(pinned, first, ByteCount));
+    for (const CUdeviceptr first : {dst, src}) {
+      const Range range = range_of(first);
+      require(first + ByteCount <= range.start + range.bytes);
+    }
     add(hStream, Copy{reinterpret_cast<void*>(dst), reinterpret_cast<const void*>(src), ByteCount});
   });
 }
@@ -156,6 +189,7 @@ CUresult cuStreamIsCapturing(CUstream hStream, CUstreamCaptureStatus* captureSta
 CUresult cuMemHostAlloc(void** pp, size_t bytesize, unsigned) {
   return call(__func__, [&] {
     require_no_capture_forbids();
+    require(bytesize <= largest_pinned, CUDA_ERROR_OUT_OF_MEMORY);
     auto allocation = std::make_unique<Allocation>(current_context(), bytesize);
     *pp = allocation->memory.data();
     pinned.emplace(reinterpret_cast<CUdeviceptr>(*pp), std::move(allocation));
@@ -171,11 +205,25 @@ CUresult cuMemFreeHost(void* p) {
   });
 }
 
+/// It stays so until the process ends.
+CUresult cuMemHostRegister(void* p, size_t bytesize, unsigned) {
+  return call(__func__, [&] {
+    current_context();
+    registered.emplace(reinterpret_cast<CUdeviceptr>(p), bytesize);
+  });
+}
+
+// NOLINTNEXTLINE(readability-non-const-parameter): cuda.h declares it so.
 CUresult cuPointerGetAttributes(unsigned numAttributes, CUpointer_attribute* attributes, void** data, CUdeviceptr ptr) {
   return call(__func__, [&] {
-    require(numAttributes == 1 && *attributes == CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CUDA_ERROR_NOT_SUPPORTED);
-    unsigned& type = *static_cast<unsigned*>(*data) = 0;
-    if (holds(state().allocations, ptr, 1)) type = CU_MEMORYTYPE_DEVICE;
-    if (holds(pinned, ptr, 1)) type = CU_MEMORYTYPE_HOST;
+    const Range range = range_of(ptr);
+    for (unsigned i = 0; i < numAttributes; ++i) {
+      switch (attributes[i]) {
+        case CU_POINTER_ATTRIBUTE_MEMORY_TYPE: *static_cast<unsigned*>(data[i]) = range.type; break;
+        case CU_POINTER_ATTRIBUTE_RANGE_START_ADDR: *static_cast<CUdeviceptr*>(data[i]) = range.start; break;
+        case CU_POINTER_ATTRIBUTE_RANGE_SIZE: *static_cast<std::size_t*>(data[i]) = range.bytes; break;
+        default: throw Refusal{CUDA_ERROR_NOT_SUPPORTED};
+      }
+    }
   });
 }

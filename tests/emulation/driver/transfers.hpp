@@ -28,6 +28,8 @@ void finish_all();
 /// Runs nothing if the stream has no deferred work.
 void finish_deferred(CUstream stream);
 
+void free_pinned_of(CUcontext context);
+
 }  // namespace qj::emulation
 
 struct CUevent_st {
