@@ -48,8 +48,8 @@ void write_activations(Writer& kernel) {
   kernel.loop("token", kernel.first_token, kernel.end_token, 1, [&](Value token) {
     kernel.each_step([&](Value step, int count) {
       const Value input = x + (token * x_stride + step * (steps.weights * bytes_of(type)));
-      const Value record = kernel.record(records, inputs, step, token);
-      if (!steps.int8 && !scales) {
+      const Value record = kernel.record(records, inputs, step, kernel.first_row + (token - kernel.first_token));
+      if (!steps.int8 && !steps.bf16 && !scales) {
         record.store(bits_to_f32(kernel.isa, type, input.load({storage_of(type), count}).pad(steps.weights)));
         return;
       }
@@ -59,7 +59,11 @@ void write_activations(Writer& kernel) {
         const Value values =
             scales ? load_block(kernel.isa, from, scales->at(token, step * (steps.weights / kActivationRun) + run))
                    : load_floats(kernel.isa, type, from, kActivationRun);
-        steps.int8 ? quantize(steps, values, record, run) : (record + run * (4 * kActivationRun)).store(values);
+        if (steps.int8)
+          quantize(steps, values, record, run);
+        else
+          (record + run * (steps.operand_bytes() / steps.weights * kActivationRun))
+              .store(steps.bf16 ? f32_to_bits(kernel.isa, FloatType::bf16, values) : values);
       });
     });
   });

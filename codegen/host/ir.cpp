@@ -64,6 +64,13 @@ struct Builder {
     return builder.wrap(builder.ir.CreateIntrinsic(id, {builder.type_of(type)}, raw(arguments)), type);
   }
 
+  llvm::Value* call_named(const std::string& name, llvm::Type* result, const std::vector<Value>& arguments) {
+    std::vector<llvm::Type*> types(arguments.size());
+    std::ranges::transform(arguments, types.begin(), [](Value argument) { return raw(argument)->getType(); });
+    return ir.CreateCall(module.getOrInsertFunction(name, llvm::FunctionType::get(result, types, false)),
+                         raw(arguments));
+  }
+
   static std::vector<llvm::Value*> raw(const std::vector<Value>& values) {
     std::vector<llvm::Value*> all(values.size());
     std::ranges::transform(values, all.begin(), [](Value value) { return raw(value); });
@@ -279,11 +286,11 @@ Value Function::stack(const std::string& name, int bytes) {
 }
 
 Value Function::intrinsic(const std::string& name, Type result, const std::vector<Value>& arguments) {
-  std::vector<llvm::Type*> types(arguments.size());
-  std::ranges::transform(arguments, types.begin(), [](Value argument) { return argument.raw_->getType(); });
-  const auto callee =
-      builder_->module.getOrInsertFunction(name, llvm::FunctionType::get(builder_->type_of(result), types, false));
-  return builder_->wrap(builder_->ir.CreateCall(callee, Builder::raw(arguments)), result);
+  return builder_->wrap(builder_->call_named(name, builder_->type_of(result), arguments), result);
+}
+
+void Function::effect(const std::string& name, const std::vector<Value>& arguments) {
+  builder_->call_named(name, builder_->ir.getVoidTy(), arguments);
 }
 
 Value Function::loop(const std::string& name, const Operand& begin, const Operand& end, int step,

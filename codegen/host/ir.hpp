@@ -146,6 +146,8 @@ class Function {
   Value table(const std::vector<std::int8_t>& bytes);
   Value stack(const std::string& name, int bytes);
   Value intrinsic(const std::string& name, Type result, const std::vector<Value>& arguments);
+  /// One that returns nothing.
+  void effect(const std::string& name, const std::vector<Value>& arguments);
 
   /// Runs `body` with each i64 of begin, begin + step, ... that is below `end`. Returns the first that is not.
   Value loop(const std::string& name, const Operand& begin, const Operand& end, int step,

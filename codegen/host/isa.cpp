@@ -14,6 +14,7 @@ std::span<const Isa> isa_levels() {
       Isa{"avx2", "x86-64-v3", "avx2,fma,f16c,bmi,bmi2,lzcnt,movbe", 32, 16, pairs, true, true},
       Isa{"avx-vnni", "x86-64-v3", "avx2,fma,f16c,bmi,bmi2,lzcnt,movbe,avxvnni", 32, 16, quads, true, true},
       Isa{"avx512-vnni", "x86-64-v4", "avx512f,avx512bw,avx512cd,avx512dq,avx512vl,avx512vnni", 64, 32, quads, true, true},
+      Isa{"amx", "x86-64-v4", "avx512f,avx512bw,avx512cd,avx512dq,avx512vl,avx512vnni,amx-tile,amx-bf16", 64, 32, quads, true, true, true},
 #else
       Isa{"portable", "generic", "", 16, 16, portable, false, false},
 #endif

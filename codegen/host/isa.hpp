@@ -25,6 +25,7 @@ struct Isa {
   ByteProducts products;
   bool shuffles_bytes;  // by indices in a register
   bool converts_f16;
+  bool has_tiles = false;  // AMX's, which multiply bf16
 
   /// Whether one instruction picks 16-bit lanes out of two vectors, by indices in a third.
   [[nodiscard]] bool permutes_words() const { return vector_bytes == 64; }

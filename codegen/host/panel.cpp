@@ -2,10 +2,9 @@
 // the first-level cache while all the tokens pass over it. Lanes run across rows, so a scale costs one multiplication
 // for a whole vector of results, and no lanes are ever summed.
 //
-// A decoded row is a list of 32-bit words: its floats; or its codes, a scale for each group, then any minimums. The
-// panel is the transpose, word[w][row].
+// The panel is the transpose of its decoded rows, word[w][row].
+#include "codegen/host/panel_rows.hpp"
 #include "codegen/host/primitives.hpp"
-#include "codegen/host/writer.hpp"
 
 namespace qj::host {
 namespace {
@@ -17,10 +16,9 @@ class PanelKernel {
   PanelKernel(Writer& kernel, const Plan& plan) : kernel_(kernel), plan_(plan) {}
 
   void write() {
-    const Value tokens = kernel_.end_token - kernel_.first_token;
-    kernel_.loop("token", kernel_.first_token, kernel_.end_token, 1,
-                 [&](Value token) { operands_.sums(token).store(kernel_.constant({f32, plan_.rows}, 0)); });
-    const Prefetcher prefetcher(*this, tokens);
+    clear_sums(kernel_, operands_, plan_);
+    const Value tiles = ((kernel_.end_token - kernel_.first_token) / plan_.tokens).max(1);
+    const Prefetcher prefetcher(kernel_, plan_.rows * steps_.bytes / passes(), tiles, kLeastTiles);
     kernel_.loop("step", 0, steps_.count(), 1, [&](Value step) {
       decode_panel(kernel_.first_row, step);
       kernel_.each_tile(plan_.tokens, [&](Value token, int size) {
@@ -33,33 +31,7 @@ class PanelKernel {
   }
 
  private:
-  /// Fetches the next panel's rows, evenly over the time that these take.
-  class Prefetcher {
-   public:
-    Prefetcher(const PanelKernel& panel, Value tokens)
-        : next_(panel.kernel_.argument(offsetof(MultiplyArgs, next_weights), pointer)) {
-      const int bytes_per_pass = panel.plan_.rows * panel.steps_.bytes / panel.passes();
-      const Value tiles = (tokens / panel.plan_.tokens).max(1);
-      lines_ = ceil_div(bytes_per_pass, kCacheLine * kLeastTiles);
-      pace_ = (tokens.function().constant({i64}, ceil_div(bytes_per_pass, lines_)) / tiles + 1).min(kCacheLine);
-    }
-
-    /// Once for each pass of a tile's inner loop.
-    void advance() const {
-      for (int line = 0; line < lines_; ++line) {
-        (*next_).prefetch(2);
-        next_.set(*next_ + pace_);
-      }
-    }
-
-   private:
-    static constexpr int kLeastTiles = 4;  // with fewer, only a part of the rows is fetched ahead
-
-    Variable next_;
-    int lines_;
-    Value pace_;
-  };
-
+  static constexpr int kLeastTiles = 4;  // with fewer, only a part of the rows is fetched ahead
   /// A pass of the inner loop takes one group of codes, or kFloatPass floats.
   static constexpr int kFloatPass = 4;
   [[nodiscard]] int passes() const { return steps_.int8 ? steps_.groups() : operand_words_ / kFloatPass; }
@@ -81,38 +53,12 @@ class PanelKernel {
     return sums;
   }
 
-  /// Rows past the end repeat the last one.
-  void decode_rows(Value first_row, Value step, int weights) const {
-    kernel_.loop("row", 0, lanes_, 1, [&](Value row) {
-      const Weights::Row own = operands_.weights().row((first_row + row).min(kernel_.end_row - 1));
-      Decoder decoder = operands_.weights().decoder(own, step, weights);
-      const Value words = rows_ + row * (4 * words_);
-      if (!steps_.int8) {
-        decoder.each_vector([&](Value vector, int offset) { (words + offset).store(vector); });
-        return;
-      }
-      for (int part = 0; part < decoder.parts(); ++part)
-        (words + part * isa_.vector_bytes).store(decoder.operands(part, steps_.bias));
-      const Value scales = decoder.scales();
-      (words + kOperandBytes).store(has_minimum_ ? concatenate({scales, decoder.minimums()}) : scales);
-    });
-  }
-
   void decode_panel(Value first_row, Value step) const {
     kernel_.loop("vector", 0, plan_.rows, lanes_, [&](Value row) {
-      const auto whole = [&] { decode_rows(first_row + row, step, steps_.weights); };
-      const auto tail = [&] { decode_rows(first_row + row, step, steps_.tail); };
-      if (steps_.whole > 0 && steps_.tail > 0)
-        kernel_.branch(step < steps_.whole, whole, tail);
-      else
-        steps_.whole > 0 ? whole() : tail();
-
-      kernel_.loop("word", 0, words_, lanes_, [&](Value word) {
-        const Value from = rows_ + word * 4;
+      rows_.decode(first_row + row, step);
+      kernel_.loop("word", 0, rows_.words(), lanes_, [&](Value word) {
         const Value to = panel_ + (word * word_bytes_ + row * 4);
-        std::vector<Value> square(lanes_);
-        for (int i = 0; i < lanes_; ++i) square[i] = (from + i * 4 * words_).load(floats_);
-        square = transpose(square);
+        const std::vector<Value> square = rows_.across(word);
         for (int i = 0; i < lanes_; ++i) vector_at(to, i, 0).store(square[i]);
       });
     });
@@ -201,10 +147,9 @@ class PanelKernel {
   Type floats_{f32, lanes_};
   int vectors_ = plan_.rows / lanes_;
   int word_bytes_ = 4 * plan_.rows;  // one word of every row
-  int operand_words_ = steps_.operand_bytes() / 4;
-  int words_ = round_up(operand_words_ + (steps_.int8 ? steps_.groups() * (has_minimum_ ? 2 : 1) : 0), lanes_);
-  Value rows_ = kernel_.stack("rows", lanes_ * 4 * words_);  // a vector's worth, on their way to the panel
-  Value panel_ = kernel_.stack("panel", words_* word_bytes_);
+  PanelRows rows_{kernel_, operands_.weights()};
+  int operand_words_ = rows_.operand_words();
+  Value panel_ = kernel_.stack("panel", rows_.words() * word_bytes_);
 };
 
 }  // namespace

@@ -168,4 +168,33 @@ std::vector<Value> transpose(std::vector<Value> rows) {
   return rows;
 }
 
+// The operand of ldtilecfg: a palette, each tile's bytes in a line as 16 bits from byte 16, and its lines from byte 48.
+TileRegisters::TileRegisters(Function& function) : function_(function) {
+  std::vector<std::int8_t> configuration(64);
+  configuration[0] = 1;
+  for (std::size_t tile = 0; tile < 8; ++tile) {
+    configuration[16 + 2 * tile] = kLineBytes;
+    configuration[48 + tile] = kLines;
+  }
+  function.effect("llvm.x86.ldtilecfg", {function.table(configuration)});
+}
+
+void TileRegisters::load(int tile, Value address, Value stride) const {
+  function_.effect("llvm.x86.tileloadd64", {number(tile), address, stride});
+}
+
+void TileRegisters::stream(int tile, Value address, Value stride) const {
+  function_.effect("llvm.x86.tileloaddt164", {number(tile), address, stride});
+}
+
+void TileRegisters::store(int tile, Value address, Value stride) const {
+  function_.effect("llvm.x86.tilestored64", {number(tile), address, stride});
+}
+
+void TileRegisters::multiply_add(int sums, int left, int right) const {
+  function_.effect("llvm.x86.tdpbf16ps", {number(sums), number(left), number(right)});
+}
+
+void TileRegisters::release() const { function_.effect("llvm.x86.tilerelease", {}); }
+
 }  // namespace qj::host

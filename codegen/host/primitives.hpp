@@ -54,4 +54,28 @@ inline Value load_floats(const Isa& isa, FloatType type, Value address, int lane
 /// Transposes a square of 32-bit lanes, a vector to a row.
 std::vector<Value> transpose(std::vector<Value> rows);
 
+/// AMX's eight registers, each of 16 lines of 64 bytes. They are set up here and given back by `release`, so a kernel
+/// runs on any thread, and leaves nothing for a context switch to save.
+class TileRegisters {
+ public:
+  static constexpr int kLines = 16;
+  static constexpr int kLineBytes = 64;
+
+  explicit TileRegisters(Function& function);
+
+  void load(int tile, Value address, Value stride) const;
+  /// Likewise, but leaves the first-level cache to other data.
+  void stream(int tile, Value address, Value stride) const;
+  void store(int tile, Value address, Value stride) const;
+  /// Adds the product of two tiles of bf16 to one of f32. A line of `left` has 32 values along K; one of `right` has a
+  /// pair along K for each of the 16 columns. Subnormals count as zero.
+  void multiply_add(int sums, int left, int right) const;
+  void release() const;
+
+ private:
+  [[nodiscard]] Value number(int tile) const { return function_.constant({Scalar::i8}, tile); }
+
+  Function& function_;
+};
+
 }  // namespace qj::host

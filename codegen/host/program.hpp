@@ -42,7 +42,7 @@ struct ActivationsArgs {
   std::int64_t x_stride;
   Scales scales;
   void* records;        // see steps.hpp
-  std::int64_t inputs;  // rows of x
+  std::int64_t inputs;  // records in a step
 };
 
 /// The range's sums go to a row of `sums` for each token, from its start.
@@ -51,9 +51,9 @@ struct MultiplyArgs {
   const void* next_weights;  // the rows of the next call, which a panel fetches ahead
   const void* records;
   std::int64_t inputs;
-  const std::int64_t* sources;  // with experts: each token's row of x
+  const std::int64_t* sources;  // with experts: each token's row of x, but tiles have a record for each slot
   float* sums;
-  std::int64_t sums_stride;  // a panel fills whole vectors, past the last row too
+  std::int64_t sums_stride;  // a panel fills whole vectors, past the last row too; and tiles, past the last token
 };
 
 /// The sums of one matrix, and what is applied to them.
@@ -111,10 +111,10 @@ struct Program {
   std::function<std::string()> write;
 };
 
-/// From x to records. It ignores the rows.
-Program activations_program(const Problem& problem, const Isa& isa, bool allow_int8);
-/// From records to sums. A panel plan takes at most its own rows, and kPanelTokens tokens, in a call.
-Program multiply_program(const Problem& problem, const Isa& isa, Family family, const Preferences& preferences);
+/// From x to records. Its first row is the place of its first token's record.
+Program activations_program(const Problem& problem, const Isa& isa, Rounding rounding);
+/// From records to sums. Any plan but a stream takes at most its own rows, and kPanelTokens tokens, in a call.
+Program multiply_program(const Problem& problem, const Isa& isa, const Plan& plan);
 /// From sums to y, or to f32 slots if they are to be combined.
 Program epilogue_program(const Problem& problem, const Isa& isa);
 /// From slots to y.

@@ -1,15 +1,25 @@
 #include "codegen/host/steps.hpp"
 
 #include <algorithm>
+#include <array>
 
 #include "codegen/host/primitives.hpp"
 #include "codegen/problem.hpp"
 
 namespace qj::host {
 
-Steps::Steps(const Format& format, std::int64_t k, const Isa& isa, bool allow_int8)
+std::string_view name_of(Rounding rounding) {
+  return std::array{"f32", "int8", "bf16"}.at(static_cast<std::size_t>(rounding));
+}
+
+bool has_narrow_scales(const Format& format) {
+  return format.scale->real.type == FloatType::f16 || format.scale->real.type == FloatType::ue4m3;
+}
+
+Steps::Steps(const Format& format, std::int64_t k, const Isa& isa, Rounding rounding)
     : quantized(!std::holds_alternative<Float>(format.code)),
-      int8(quantized && allow_int8),
+      int8(quantized && rounding == Rounding::int8),
+      bf16(quantized && rounding == Rounding::bf16),
       weights(quantized ? kOperandBytes : kOperandBytes / 4),
       bytes(static_cast<int>(format.bytes_in_line(weights))),
       whole(k / weights),
@@ -21,7 +31,7 @@ Steps::Steps(const Format& format, std::int64_t k, const Isa& isa, bool allow_in
     if (product && product->integer) group = std::min(group, format.run(product->integer->field));
   }
   const Range plain = code_range(format);
-  bias = code_bias(isa, plain);
+  bias = bf16 ? 0 : code_bias(isa, plain);
   codes = {plain.low + bias, plain.high + bias};
 }
 

@@ -31,9 +31,7 @@ void add_codes(Writer& kernel, Decoder& decoder, const TileRecords& records, con
 
   // The bias leaves in f32, once for a group. Under a scale that may be near the top of f32's range, biased codes would
   // overflow where the weights do not, so there it leaves each lane's integer sum.
-  const FloatType scale_type = kernel.problem.format->scale->real.type;
-  const bool is_narrow = scale_type == FloatType::f16 || scale_type == FloatType::ue4m3;
-  const int late_bias = is_narrow ? steps.bias : 0;
+  const int late_bias = has_narrow_scales(*kernel.problem.format) ? steps.bias : 0;
   const auto start = [&](Value x) {
     const Value zero = kernel.constant({i32, lanes}, 0);
     if (late_bias == steps.bias) return zero;

@@ -4,12 +4,12 @@ namespace qj::host {
 
 using enum Scalar;
 
-Writer::Writer(const std::string& name, Problem kernel_problem, const Isa& kernel_isa, bool allow_int8)
+Writer::Writer(const std::string& name, Problem kernel_problem, const Isa& kernel_isa, Rounding rounding)
     : Function(name,
                {{"args", pointer}, {"first_row", i64}, {"end_row", i64}, {"first_token", i64}, {"end_token", i64}}),
       problem(std::move(kernel_problem)),
       isa(kernel_isa),
-      steps(*problem.format, problem.k, isa, allow_int8) {}
+      steps(*problem.format, problem.k, isa, rounding) {}
 
 void Writer::each_step(const StepBody& body) {
   if (steps.whole > 0) loop("step", 0, steps.whole, 1, [&](Value step) { body(step, steps.weights); });
@@ -43,12 +43,15 @@ Value TileRecords::load(int t, int offset, Type type) const {
   return (starts_.size() == 1 ? starts_[0] + (t * record_bytes_ + offset) : starts_[t] + offset).load(type);
 }
 
-// An expert's tokens are read where they lie, so a token's slots all share one conversion.
+// Except by tiles, an expert's tokens are read where they lie, so a token's slots all share one conversion.
+Value Operands::record(Value step, Value token) const {
+  const Value input = kernel_.problem.experts > 0 && !kernel_.steps.bf16 ? (sources_ + token * 8).load({i64}) : token;
+  return kernel_.record(records_, inputs_, step, input);
+}
+
 TileRecords Operands::records(Value step, Value token, int size) const {
-  const bool is_routed = kernel_.problem.experts > 0;
-  std::vector<Value> starts(is_routed ? size : 1);
-  for (int t = 0; t < std::ssize(starts); ++t)
-    starts[t] = kernel_.record(records_, inputs_, step, is_routed ? (sources_ + (token + t) * 8).load({i64}) : token);
+  std::vector<Value> starts(kernel_.problem.experts > 0 ? size : 1);
+  for (int t = 0; t < std::ssize(starts); ++t) starts[t] = record(step, token + t);
   return {starts, kernel_.steps.record_bytes()};
 }
 

@@ -14,7 +14,7 @@ class Writer : public Function {
   /// Code for one step, which has `weights` weights.
   using StepBody = std::function<void(Value step, int weights)>;
 
-  Writer(const std::string& name, Problem problem, const Isa& isa, bool allow_int8);
+  Writer(const std::string& name, Problem problem, const Isa& isa, Rounding rounding);
 
   const Problem problem;
   const Isa& isa;
@@ -86,12 +86,13 @@ class TileRecords {
   int record_bytes_;
 };
 
-/// The MultiplyArgs, as both families use them.
+/// The MultiplyArgs, as all families use them.
 class Operands {
  public:
   explicit Operands(Writer& kernel) : kernel_(kernel) {}
 
   [[nodiscard]] const Weights& weights() const { return weights_; }
+  [[nodiscard]] Value record(Value step, Value token) const;
   [[nodiscard]] TileRecords records(Value step, Value token, int size) const;
   [[nodiscard]] Value sums(Value token) const {
     return sums_ + (token - kernel_.first_token) * kernel_.argument(offsetof(MultiplyArgs, sums_stride), Scalar::i64);
@@ -110,6 +111,7 @@ class Operands {
 void write_activations(Writer& kernel);
 void write_stream(Writer& kernel, const Plan& plan);
 void write_panel(Writer& kernel, const Plan& plan);
+void write_tiles(Writer& kernel, const Plan& plan);
 void write_dequantize(Writer& kernel);
 void write_epilogue(Writer& kernel);
 void write_combine(Writer& kernel);

@@ -12,6 +12,8 @@
 #include <llvm/Support/TargetSelect.h>
 #include <llvm/Target/TargetMachine.h>
 #include <llvm/TargetParser/Host.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #include <mutex>
 #include <set>
@@ -39,6 +41,18 @@ std::vector<std::string> features_of(const Isa& isa) {
   std::vector<std::string> features;
   for (const llvm::StringRef name : names) features.push_back("+" + name.str());
   return features;
+}
+
+/// Linux ends a process that uses tiles without asking. It refuses if a thread has a signal stack too small for them.
+bool may_use_tiles() {
+#ifdef __x86_64__
+  constexpr int kRequestPermission = 0x1023;  // ARCH_REQ_XCOMP_PERM, which headers before Linux 5.16 lack
+  constexpr int kTileData = 18;               // XFEATURE_XTILEDATA
+  static const bool is_granted = syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+  return is_granted;
+#else
+  return false;
+#endif
 }
 
 Target this_machine() {
@@ -92,6 +106,7 @@ std::string compile(const Target& target, const std::string& source) {
 std::optional<std::string> missing_feature(const Isa& isa) {
   for (const std::string& feature : features_of(isa))
     if (!host_features().contains(feature)) return feature.substr(1);
+  if (isa.has_tiles && !may_use_tiles()) return "Linux's permission to use tiles";
   return std::nullopt;
 }
 

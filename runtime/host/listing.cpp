@@ -5,7 +5,6 @@
 #include <llvm/Linker/Linker.h>
 #include <llvm/Support/SourceMgr.h>
 
-#include <algorithm>
 #include <memory>
 #include <utility>
 #include <vector>
@@ -21,17 +20,15 @@ namespace {
 std::vector<Program> programs_called(const Request& request, const Isa& isa, std::int64_t tokens) {
   const Problem& problem = request.problem;
   const Preferences& preferences = request.preferences;
-  const Family first = choose_plan(problem, isa, tokens, preferences, request.plan).family;
-  // Words that rule out a family do so for every sibling.
-  const bool forced = !std::ranges::all_of(candidates(problem, isa, tokens, preferences),
-                                           [&](const Plan& plan) { return plan_matches(plan.text(), request.plan); });
+  choose_plan(problem, isa, tokens, preferences, request.plan);  // refuses words that no plan has
   std::vector<Program> all;
   for (Problem& own : each_alone(problem)) {
-    const Family family = forced ? first : candidates(own, isa, tokens, preferences).front().family;
+    const Family family = plan_of_output(own, problem, isa, tokens, preferences, request.plan).family;
     for (const Format* format : {own.format, own.gated() ? own.up_format : own.format}) {
       own.format = format;
-      all.push_back(activations_program(own, isa, preferences.int8));
-      all.push_back(multiply_program(own, isa, family, preferences));
+      const Plan plan = plan_of(family, *format, isa, preferences);
+      all.push_back(activations_program(own, isa, plan.rounding));
+      all.push_back(multiply_program(own, isa, plan));
     }
   }
   all.push_back(epilogue_program(problem, isa));

@@ -1,6 +1,7 @@
 #include "runtime/host/matmul.hpp"
 
 #include <algorithm>
+#include <bitset>
 #include <cstring>
 #include <numeric>
 #include <utility>
@@ -13,27 +14,48 @@
 namespace qj::host {
 namespace {
 
-std::array<std::string, 2> plan_lines(const Request& request, const Isa& isa) {
-  const auto line = [&](int tokens) {
-    return choose_plan(request.problem, isa, tokens, request.preferences, request.plan).text();
-  };
-  const int few = few_tokens(request.problem);
-  return {line(few), line(few + 1)};
+/// What `make` gives for a token count of each variant.
+template <class Make>
+auto each_variant(const Problem& problem, Make make) {
+  Variants<decltype(make(1))> all;
+  std::ranges::transform(least_tokens(problem), all.begin(), make);
+  return all;
 }
 
-/// An output has the plans that it would have alone, and so the same bits. A plan's words describe the first weight,
-/// so what they ask of the others is its family.
-Shape shape_of(const Problem& own, const Request& request, const Isa& isa) {
-  const std::vector<Plan> lines = candidates(request.problem, isa, 1, request.preferences);
-  const auto is_wanted = [&](const Plan& plan) {
-    return plan_matches(std::ranges::find(lines, plan.family, &Plan::family)->text(), request.plan);
-  };
-  const auto plan = [&](int tokens) {
-    const std::vector<Plan> plans = candidates(own, isa, tokens, request.preferences);
-    return is_wanted(plans.front()) ? plans.front() : plans.back();
-  };
-  return {own, {plan(few_tokens(own)), plan(few_tokens(own) + 1)}};
+Variants<std::string> plan_lines(const Request& request, const Isa& isa) {
+  return each_variant(request.problem, [&](int tokens) {
+    return choose_plan(request.problem, isa, tokens, request.preferences, request.plan).text();
+  });
 }
+
+Shape shape_of(const Problem& own, const Request& request, const Isa& isa) {
+  return {own, each_variant(own, [&](int tokens) {
+            return plan_of_output(own, request.problem, isa, tokens, request.preferences, request.plan);
+          })};
+}
+
+/// Where the slots from `first` on lie in the list that is sorted by expert.
+class SlotPositions {
+ public:
+  void find(std::span<const std::int32_t> ids, int experts, std::int64_t first) {
+    const auto tally = [&](std::span<const std::int32_t> part) {
+      for (const std::uint32_t id : part) ++counts_[std::min<std::uint32_t>(id, experts)];
+    };
+    std::fill_n(counts_.begin(), experts + 1, 0);
+    tally(ids.first(first));
+    std::copy_n(counts_.begin(), experts, next_.begin());
+    tally(ids.subspan(first));
+    for (std::int64_t expert = 0, start = 0; expert < experts; start += counts_[expert++]) next_[expert] += start;
+  }
+
+  [[nodiscard]] std::int64_t count(int expert) const { return counts_[expert]; }
+  /// Of the expert's next slot.
+  std::int64_t take(int expert) { return next_[expert]++; }
+
+ private:
+  std::array<std::int64_t, QJ_MAX_EXPERTS + 1> counts_;  // the last is for strays
+  std::array<std::int64_t, QJ_MAX_EXPERTS> next_;
+};
 
 }  // namespace
 
@@ -54,7 +76,7 @@ class Matmul::Launch {
 
   /// About how many bytes a stage reads or writes.
   [[nodiscard]] std::int64_t bytes(int stage) const {
-    if (stage == 0) return inputs_ * problem_.k * 4 * std::ssize(matmul_.conversions_);
+    if (stage == 0) return inputs_ * problem_.k * 4 * static_cast<std::int64_t>(conversions_for(slots_).count());
     if (stage == 2) return problem_.combine ? slots_ * problem_.n * 4 : 0;
     // A tile of tokens takes about as long as one pass over a matrix. The cap keeps the product within 64 bits.
     const std::int64_t tiles = ceil_div(slots_, matmul_.shapes_[0].plans[0].tokens);
@@ -66,6 +88,8 @@ class Matmul::Launch {
   }
 
  private:
+  using Conversions = std::bitset<kMostConversions>;
+
   /// Of one side of one expert.
   struct Matrix {
     Rows weights;
@@ -105,14 +129,60 @@ class Matmul::Launch {
   void prepare(int slice, int slices) const {
     if (problem_.experts > 0 && slice == 0) group_by_expert();
     if (problem_.experts > 0 && !problem_.combine && args_.beta == 0) zero_idle_slots(share_of(slots_, slice, slices));
+    if (problem_.experts > 0) {
+      convert_slots(slice, slices);
+      return;
+    }
     const Interval inputs = share_of(inputs_, slice, slices);
+    const Conversions used = conversions_for(slots_);
+    for (std::int64_t input = inputs.first; input < inputs.end; ++input) convert(used, input, input);
+  }
+
+  /// Those that a matrix with so many tokens reads.
+  [[nodiscard]] Conversions conversions_for(std::int64_t tokens) const {
+    Conversions used;
+    for (std::size_t side = 0; side < matmul_.sides_.size(); ++side)
+      used.set(matmul_.sides_[side].conversion[matmul_.shapes_[problem_.gated() ? 0 : side].variant(tokens)]);
+    return used;
+  }
+
+  /// Of one row of x, whose slot has `position` in the sorted list.
+  void convert(Conversions wanted, std::int64_t input, std::int64_t position) const {
     for (std::size_t i = 0; i < matmul_.conversions_.size(); ++i) {
+      if (!wanted[i]) continue;
+      const Conversion& conversion = matmul_.conversions_[i];
       const ActivationsArgs call{args_.x,
                                  args_.x_stride * bytes_of(problem_.input),
                                  {args_.x_scales, problem_.input_scales()},
                                  at<void>(layout_.records[i]),
-                                 inputs_};
-      matmul_.conversions_[i].entry(&call, 0, 0, inputs.first, inputs.end);
+                                 conversion.records(inputs_, slots_)};
+      const std::int64_t record = conversion.is_by_slot() ? position : input;
+      conversion.entry(&call, record, record + 1, input, input + 1);
+    }
+  }
+
+  /// Converts each row to the forms that its slots' experts read, and a row that has no expert to none. Slices cannot
+  /// wait for the sorted list, so where tiles may run, each finds its own slots' positions.
+  [[gnu::noinline]] void convert_slots(int slice, int slices) const {
+    constexpr int kMostCounters = 32;  // each reads all the ids; with more, that costs as much as converting
+    Conversions by_slot;
+    for (std::size_t i = 0; i < matmul_.conversions_.size(); ++i) by_slot[i] = matmul_.conversions_[i].is_by_slot();
+    const Conversions most = conversions_for(slots_);
+    const bool counts = (most & by_slot).any();
+    if (counts) slices = std::min(slices, kMostCounters);
+    if (slice >= slices || inputs_ == 0) return;
+    const Interval inputs = share_of(inputs_, slice, slices);
+    const std::int64_t row_slots = slots_ / inputs_;
+    SlotPositions positions;
+    if (counts) positions.find(std::span(args_.ids, slots_), problem_.experts, inputs.first * row_slots);
+    for (std::int64_t input = inputs.first; input < inputs.end; ++input) {
+      Conversions done;
+      for (const std::int32_t id : std::span(args_.ids + input * row_slots, row_slots)) {
+        if (!is_expert(id)) continue;
+        const Conversions wanted = counts ? conversions_for(positions.count(id)) : most;
+        convert(wanted & ~done, input, counts ? positions.take(id) : 0);
+        done |= wanted & ~by_slot;
+      }
     }
   }
 
@@ -174,14 +244,15 @@ class Matmul::Launch {
     const Side& side = matmul_.sides_[index];
     const Matrix own = matrix(index, piece.matrix);
     const Plan& plan = matmul_.shapes_[piece.output].plans[piece.variant];
-    const std::int64_t most = plan.family == Family::panel ? plan.rows : piece.rows.size();
+    const std::size_t conversion = side.conversion[piece.variant];
+    const std::int64_t most = plan.family == Family::stream ? piece.rows.size() : plan.rows;
     for (std::int64_t row = piece.rows.first; row < piece.rows.end; row += most) {
       const std::int64_t end = std::min(row + most, piece.rows.end);
       const MultiplyArgs call{
           .weights = own.weights,
           .next_weights = end < piece.rows.end ? own.weights.blocks + end * side.storage.row_bytes() : ahead,
-          .records = at<void>(layout_.records[side.conversion]),
-          .inputs = inputs_,
+          .records = at<void>(layout_.records[conversion]),
+          .inputs = matmul_.conversions_[conversion].records(inputs_, slots_),
           .sources = at<std::int64_t>(layout_.sources),
           .sums = sums + (row - piece.rows.first),
           .sums_stride = piece.stride * 4};
@@ -222,17 +293,19 @@ Matmul::Matmul(const Request& request, const Isa& isa, const FindEntry& find)
 }
 
 void Matmul::add_side(const Problem& own, const Isa& isa, const Preferences& preferences, const FindEntry& find) {
-  const Program activations = activations_program(own, isa, preferences.int8);
-  const std::size_t conversion =
-      std::ranges::find(conversions_, activations.name, &Conversion::name) - conversions_.begin();
-  if (conversion == conversions_.size()) {
-    const Steps steps(*own.format, own.k, isa, preferences.int8);
-    conversions_.push_back({activations.name, find(activations), steps.count() * steps.record_bytes()});
+  Side side{Storage(own), {}, {}};
+  for (int variant = 0; variant < kVariants; ++variant) {
+    const Plan plan = plan_of(shapes_.back().plans[variant].family, *own.format, isa, preferences);
+    const Program activations = activations_program(own, isa, plan.rounding);
+    side.conversion[variant] =
+        std::ranges::find(conversions_, activations.name, &Conversion::name) - conversions_.begin();
+    if (side.conversion[variant] == conversions_.size()) {
+      const Steps steps(*own.format, own.k, isa, plan.rounding);
+      conversions_.push_back({activations.name, find(activations), steps});
+    }
+    side.multiply[variant] = find(multiply_program(own, isa, plan));
   }
-  const auto multiply = [&](int variant) {
-    return find(multiply_program(own, isa, shapes_.back().plans[variant].family, preferences));
-  };
-  sides_.push_back({Storage(own), conversion, {multiply(0), multiply(1)}});
+  sides_.push_back(side);
 }
 
 // There is room for a row of x in each slot, since only a launch says whether it has them.
@@ -242,7 +315,10 @@ Matmul::Layout Matmul::layout(std::int64_t tokens) const {
   const auto take = [&](std::size_t bytes) {
     return std::exchange(layout.end, layout.end + round_up(bytes, kCacheLine));
   };
-  for (std::size_t i = 0; i < conversions_.size(); ++i) layout.records[i] = take(count * conversions_[i].input_bytes);
+  for (std::size_t i = 0; i < conversions_.size(); ++i) {
+    const Steps& steps = conversions_[i].steps;
+    layout.records[i] = take(conversions_[i].records(count, count) * steps.count() * steps.record_bytes());
+  }
   if (problem_.experts == 0) return layout;
   layout.starts = take((problem_.experts + 1) * sizeof(std::int64_t));
   layout.places = take(count * sizeof(std::int64_t));

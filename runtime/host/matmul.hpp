@@ -28,24 +28,32 @@ class Matmul {
 
  private:
   static constexpr int kMostSides = 1 + QJ_MAX_SIBLINGS;
+  static constexpr int kMostConversions = kMostSides + 1;  // all tiles share one
 
   /// What writes one form of the activations.
   struct Conversion {
     std::string name;
     Entry entry;
-    std::int64_t input_bytes;  // of records, for a row of x
+    Steps steps;
+
+    /// Tiles read the records of 16 tokens at a time, so an expert's must lie together, and some must follow the last.
+    /// Those also keep the steps of 512 tokens from falling into the same sets of a cache.
+    [[nodiscard]] bool is_by_slot() const { return steps.bf16; }
+    [[nodiscard]] std::int64_t records(std::int64_t inputs, std::int64_t slots) const {
+      return is_by_slot() ? slots + 16 : inputs;
+    }
   };
 
   /// What multiplies by one weight.
   struct Side {
     Storage storage;
-    std::size_t conversion;
-    std::array<Entry, 2> multiply;  // for each variant
+    Variants<std::size_t> conversion;
+    Variants<Entry> multiply;
   };
 
   /// Offsets into the workspace.
   struct Layout {
-    std::array<std::size_t, kMostSides> records;  // of each conversion
+    std::array<std::size_t, kMostConversions> records;  // of each conversion
     std::size_t starts, places, sources, slots, end;
   };
 
@@ -56,7 +64,7 @@ class Matmul {
   [[nodiscard]] Layout layout(std::int64_t tokens) const;
 
   Problem problem_;
-  std::array<std::string, 2> plan_lines_;
+  Variants<std::string> plan_lines_;
   std::vector<Shape> shapes_;  // of each output
   std::vector<Side> sides_;    // gate and up, or one for each output
   std::vector<Conversion> conversions_;

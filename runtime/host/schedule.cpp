@@ -9,6 +9,8 @@ namespace {
 constexpr std::int64_t kLeastSliceBytes = 64 << 10;
 /// More slices than threads let fast cores make up for slow ones.
 constexpr int kSlicesPerThread = 4;
+/// Slices that would be this long are halved: measured, cores that share their tile unit differ greatly in speed.
+constexpr std::int64_t kLongSliceBytes = 8 << 20;
 /// With fewer tokens than this, decoding a panel takes a large part of the time.
 constexpr int kLeastBatch = 32;
 /// Measured: fetching and decoding a row takes about as long as multiplying it by this many tokens in int8, or by one
@@ -16,11 +18,21 @@ constexpr int kLeastBatch = 32;
 constexpr int kDecodingCost = 8;
 /// Measured: how much longer a token takes in f32.
 constexpr int kFloatCost = 3;
+/// Measured: rounding a row to bf16 takes as long as this many tokens in int8, and tiles then take 1 for every 2.
+constexpr int kRoundingCost = 8;
+constexpr int kTilesGain = 2;
+
+std::int64_t multiplying_cost(const Plan& plan, std::int64_t tokens) {
+  if (plan.family == Family::tiles) return kRoundingCost + round_up(tokens, plan.tokens / 2) / kTilesGain;
+  return tokens * (plan.rounding == Rounding::int8 ? 1 : kFloatCost);
+}
 
 }  // namespace
 
 int slices_for(const ThreadPool& pool, std::int64_t bytes) {
-  const std::int64_t most = pool.threads() == 1 ? 1 : pool.threads() * kSlicesPerThread;
+  if (pool.threads() == 1) return 1;
+  const int usual = pool.threads() * kSlicesPerThread;
+  const int most = bytes / usual < kLongSliceBytes ? usual : 2 * usual;
   return static_cast<int>(std::clamp<std::int64_t>(bytes / kLeastSliceBytes, 1, most));
 }
 
@@ -41,12 +53,18 @@ void write_share(Entry entry, const void* args, std::int64_t tokens, std::int64_
   }
 }
 
-Shape::Shape(const Problem& problem, const std::array<Plan, 2>& its_plans)
+Shape::Shape(const Problem& problem, const Variants<Plan>& its_plans)
     : plans(its_plans),
-      few_tokens(host::few_tokens(problem)),
+      least_tokens(host::least_tokens(problem)),
       n(problem.n),
       block(problem.scaled_output() ? gpu::kScaledCodes : 1),
       decoding_cost(std::max(kDecodingCost, 8 * problem.format->block_bytes / problem.format->block_weights)) {}
+
+int Shape::variant(std::int64_t tokens) const {
+  int found = kVariants - 1;
+  while (found > 0 && tokens < least_tokens[found]) --found;
+  return found;
+}
 
 Schedule::Schedule(std::span<const Shape> shapes, std::span<const std::int64_t> starts, int slice, int slices)
     : shapes_(shapes), starts_(starts), slices_(slices) {
@@ -69,9 +87,10 @@ Schedule::Units Schedule::units_of(const Shape& shape, std::int64_t matrix) cons
   const std::int64_t tiles = ceil_div(shape.n, rows);
   // Batches are of one size, and where rows are few, they are small enough to give every slice some work.
   const std::int64_t slices = slices_ * tokens / starts_.back() * shape.n / all_rows_;
-  const std::int64_t wanted = std::max(ceil_div(tokens, kPanelTokens), std::min(slices / tiles, tokens / kLeastBatch));
+  const int least = std::max(kLeastBatch, 2 * plan.tokens);
+  const std::int64_t wanted = std::max(ceil_div(tokens, kPanelTokens), std::min(slices / tiles, tokens / least));
   const std::int64_t batch = std::min(round_up(ceil_div(tokens, wanted), plan.tokens), tokens);
-  const std::int64_t cost = rows * (batch * (plan.int8 ? 1 : kFloatCost) + shape.decoding_cost);
+  const std::int64_t cost = rows * (multiplying_cost(plan, batch) + shape.decoding_cost);
   return {variant, rows, tiles, batch, tiles * ceil_div(tokens, batch), cost};
 }
 
@@ -97,7 +116,7 @@ std::optional<Piece> Schedule::next() {
   const std::int64_t tile = left_.first % units_.tiles;
   const std::int64_t token = starts_[matrix_] + left_.first / units_.tiles * units_.batch;
   const std::int64_t most =
-      shape.plans[units_.variant].family == Family::panel ? 1 : kPieceSums / units_.batch / units_.rows;
+      shape.plans[units_.variant].family != Family::stream ? 1 : kPieceSums / units_.batch / units_.rows;
   const std::int64_t tiles = std::min({most, left_.size(), units_.tiles - tile});
   left_.first += tiles;
   return Piece{.output = output_,

@@ -42,14 +42,13 @@ struct Piece {
 
 /// What a schedule knows of one of a matmul's outputs: the only one, or a sibling's.
 struct Shape {
-  /// Its plans are those for up to `few_tokens`, and for more.
-  Shape(const Problem& problem, const std::array<Plan, 2>& its_plans);
+  Shape(const Problem& problem, const Variants<Plan>& its_plans);
 
   /// Which plan serves a matrix, by the number of its tokens.
-  [[nodiscard]] int variant(std::int64_t tokens) const { return tokens > few_tokens ? 1 : 0; }
+  [[nodiscard]] int variant(std::int64_t tokens) const;
 
-  std::array<Plan, 2> plans;
-  int few_tokens;
+  Variants<Plan> plans;
+  Variants<int> least_tokens;
   std::int64_t n;
   int block;          // rows that are written together
   int decoding_cost;  // of a row, where multiplying it by a token in int8 costs 1

@@ -91,7 +91,8 @@ class Layer {
     return y;
   }
 
-  [[nodiscard]] int count_wrong(const Bytes& y) const {
+  [[nodiscard]] int count_wrong(const Kernel& kernel, const Bytes& y) const {
+    const double rounding = weight_rounding(kernel.plan(tokens_ * problem_.matrices()));  // if one expert has all
     const double unit = std::array{0x1p-24, 0x1p-11, 0x1p-8}.at(static_cast<std::size_t>(problem_.output));
     const int summed = problem_.combine ? problem_.top_k : 1;
     int wrong = 0;
@@ -101,7 +102,7 @@ class Layer {
       for (std::int64_t slot = at / problem_.n * summed, end = slot + summed; slot < end; ++slot) {
         const int expert = ids_.empty() ? 0 : ids_[slot];
         if (expert < 0 || expert >= problem_.matrices()) continue;
-        const Sum result = result_of(slot, expert, at % problem_.n);
+        const Sum result = result_of(slot, expert, at % problem_.n, rounding);
         const double weight = problem_.combine ? slot_weights_[slot] : 1;
         sum += weight * result.value;
         error += std::abs(weight) * result.error;
@@ -121,28 +122,31 @@ class Layer {
     double value, error;
   };
 
-  [[nodiscard]] Sum product(const Weight& weight, std::int64_t slot, int expert, std::int64_t row) const {
+  [[nodiscard]] Sum product(const Weight& weight, std::int64_t slot, int expert, std::int64_t row,
+                            double rounding) const {
     row += expert * problem_.matrix_rows();
     const float* x = &x_[(per_slot_ ? slot : slot / problem_.slots()) * problem_.k];
     const float* w = &weight.values[row * problem_.k];
     const double multiplier = weight.multipliers[expert];
     double sum = 0;
     double size = 0;  // of the terms, counting those that a biased code or a minimum cancels
+    double rounded = 0;
     for (std::int64_t k = 0; k < problem_.k; ++k) {
+      rounded += rounding * std::abs(multiplier * x[k] * w[k]);
       sum += static_cast<double>(x[k]) * w[k];
       size += std::abs(x[k]) * (std::abs(w[k]) + 0.05);
     }
-    return {multiplier * sum + weight.bias[row], 0x1p-20 * (std::abs(multiplier) * size + 8)};
+    return {multiplier * sum + weight.bias[row], 0x1p-20 * (std::abs(multiplier) * size + 8) + rounded};
   }
 
-  [[nodiscard]] Sum result_of(std::int64_t slot, int expert, std::int64_t row) const {
-    const Sum gate = product(weights_[0], slot, expert, row);
+  [[nodiscard]] Sum result_of(std::int64_t slot, int expert, std::int64_t row, double rounding) const {
+    const Sum gate = product(weights_[0], slot, expert, row, rounding);
     if (!problem_.gated()) return gate;
-    const Sum up = problem_.fused_weight ? product(weights_[0], slot, expert, problem_.n + row)
-                                         : product(weights_[1], slot, expert, row);
+    const Sum up = problem_.fused_weight ? product(weights_[0], slot, expert, problem_.n + row, rounding)
+                                         : product(weights_[1], slot, expert, row, rounding);
     // No activation has a slope of 1.2 in the gate.
     return {activate(problem_.activation, gate.value, up.value),
-            1.2 * gate.error * (std::abs(up.value) + kClamp.offset) + up.error * std::abs(gate.value)};
+            1.2 * gate.error * (std::abs(up.value) + up.error + kClamp.offset) + up.error * std::abs(gate.value)};
   }
 
   Problem problem_;
@@ -189,13 +193,13 @@ TEST_CASE("Every level gates and routes", "[host][gated][experts]") {
     const auto kernels = device->prepare(requests);
     ++turn;
     for (std::size_t i = 0; i < requests.size(); ++i)
-      for (const int tokens : {1, 14}) {
+      for (const int tokens : {1, has_tiles(*device) ? 44 : 14}) {
         const Problem& problem = requests[i].problem;
         INFO(device->info().target << ": " << describe(problem) << ", " << tokens << " tokens");
         const Layer layer(problem, tokens, problem.experts > 0 && (turn + i) % 2 == 0, (turn / 2 + tokens) % 2 == 0);
-        CHECK(layer.count_wrong(layer.run(*kernels[i])) == 0);
+        CHECK(layer.count_wrong(*kernels[i], layer.run(*kernels[i])) == 0);
         CHECK(kernels[i]->plan(tokens) == device->plans(requests[i], tokens).front());
-        CHECK(kernels[i]->plan(tokens).ends_with("with=int8"));  // though one of a mixed pair is F16
+        CHECK(!kernels[i]->plan(tokens).ends_with("with=f32"));  // though one of a mixed pair is F16
       }
   }
 }
@@ -212,7 +216,7 @@ TEST_CASE("Gated and routed results have the same bits for any slices and thread
         INFO(describe(problem) << ", '" << plan << "', " << tokens << " tokens");
         const Layer layer(problem, tokens, false, true);
         const Bytes expected = layer.run(*kernel);
-        if (tokens < 10 || (problem.combine && !problem.gated())) CHECK(layer.count_wrong(expected) == 0);
+        if (tokens < 10 || (problem.combine && !problem.gated())) CHECK(layer.count_wrong(*kernel, expected) == 0);
         CHECK((layer.run(*pooled->prepare(std::span(&request, 1)).front()) == expected));
         for (const int slices : {2, 3, 16, 1000}) CHECK((layer.run(*kernel, slices) == expected));
       }
@@ -264,10 +268,10 @@ TEST_CASE("Every level's activation is within two ulps, and passes NaN on", "[ho
 
 TEST_CASE("Slices cover each result once, and share the work evenly under any routing", "[host][experts]") {
   const Format& format = *find_format("Q4_K");
-  const Isa& isa = isa_levels().back();
+  Isa isa = isa_levels().back();
+  isa.has_tiles = GENERATE(false, true);
   constexpr std::int64_t kRows = 2050;
-  const std::array shapes{Shape({.format = &format, .k = 256, .n = kRows},
-                                {plan_of(Family::stream, format, isa, {}), plan_of(Family::panel, format, isa, {})})};
+  const std::array shapes{Shape({.format = &format, .k = 256, .n = kRows}, usual_plans(format, isa))};
   constexpr int kSlices = 8;
   const std::vector<std::vector<std::int64_t>> routings{
       {0, 1, 0, 0}, {1, 1, 0, 1}, {0, 0, 700}, {300, 1, 0, 2, 40, 5}, {0, 0}};
@@ -288,12 +292,53 @@ TEST_CASE("Slices cover each result once, and share the work evenly under any ro
         results += piece->rows.size() * piece->tokens.size();
         rows_read += piece->rows.size();
       }
-      CHECK(results <= std::ssize(visits) / kSlices * 5 / 4);
+      // Tiles make a result cheaper, so beside other families the counts no longer show the work.
+      if (!isa.has_tiles || counts.size() < 5) CHECK(results <= std::ssize(visits) / kSlices * 5 / 4);
     }
     CHECK(std::ranges::count(visits, 1) == std::ssize(visits));
     std::int64_t passes = 0;
     for (const std::int64_t count : counts) passes += ceil_div(count, kPanelTokens);
     CHECK(rows_read == passes * kRows);
+  }
+}
+
+TEST_CASE("Rows of x that no expert needs are not read", "[host][experts]") {
+  constexpr int kTokens = 70;
+  constexpr int kTopK = 2;
+  constexpr std::int64_t kRowBytes = 64 << 10;  // whole pages
+  const Problem problem{.format = find_format("Q8_0"), .k = 64, .n = 40, .experts = 2, .top_k = kTopK};
+  const auto device = open_device(library_for("cpu"));
+  const auto kernel = prepare(*device, {problem});
+  Bytes weights(problem.weight_bytes());
+  sample_weights(*problem.format, 1, problem.experts * problem.n * problem.k, weights.data());
+  std::vector<std::int32_t> ids(std::size_t{kTokens} * kTopK, -1);
+  for (std::size_t slot = 1; slot < ids.size(); slot += 3) ids[slot] = 1;
+
+  for (const int slots_per_row : {1, kTopK}) {
+    const std::size_t bytes = ids.size() * kRowBytes;
+    void* x = mmap(nullptr, bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    REQUIRE(x != MAP_FAILED);
+    for (std::size_t slot = 1; slot < ids.size(); slot += 3) {
+      float* row = static_cast<float*>(x) + slot / slots_per_row * (kRowBytes / 4);
+      REQUIRE(mprotect(row, kRowBytes, PROT_READ | PROT_WRITE) == 0);
+      row[0] = 127;
+    }
+    std::vector<float> y(ids.size() * problem.n, NAN);
+    run_matmul(*kernel, {.weights = weights.data(),
+                         .x = x,
+                         .y = y.data(),
+                         .tokens = kTokens,
+                         .x_stride = kRowBytes / 4,
+                         .y_stride = problem.n,
+                         .flags = slots_per_row == 1 ? std::uint32_t{QJ_INPUT_PER_SLOT} : 0,
+                         .ids = ids.data()});
+    std::vector<float> first_block(32);
+    reference_decode(*problem.format, &weights[problem.n * problem.row_bytes()], 32, first_block.data());
+    const double wanted = 127.0 * first_block[0];
+    const double error = (weight_rounding(kernel->plan(kTokens)) + 0x1p-20) * std::abs(wanted);
+    for (std::size_t slot = 0; slot < ids.size(); ++slot)
+      CHECK(std::abs(y[slot * problem.n] - (ids[slot] < 0 ? 0 : wanted)) <= error);
+    munmap(x, bytes);
   }
 }
 

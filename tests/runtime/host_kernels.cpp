@@ -35,8 +35,8 @@ std::vector<Request> every_format(Operation operation, std::int64_t n, std::size
   return requests;
 }
 
-/// A matmul whose activations int8 holds exactly, so that only f32 and the output type round. Its first rows and tokens
-/// hold the most extreme codes, which would saturate 16-bit sums.
+/// A matmul whose activations int8 holds exactly, so that only f32, the output type and tiles round. Its first rows and
+/// tokens hold the most extreme codes, which would saturate 16-bit sums.
 struct Matmul {
   Matmul(Problem matmul, std::int64_t token_count) : problem(std::move(matmul)), tokens(token_count) {
     const Format& format = *problem.format;
@@ -77,7 +77,8 @@ struct Matmul {
     return y;
   }
 
-  [[nodiscard]] int count_wrong(const Bytes& y) const {
+  [[nodiscard]] int count_wrong(const Kernel& kernel, const Bytes& y) const {
+    const double rounding = weight_rounding(kernel.plan(tokens));
     const std::vector<float> w = decoded(problem, weights);
     const double unit = std::array{0x1p-24, 0x1p-11, 0x1p-8}.at(static_cast<std::size_t>(problem.output));
     int wrong = 0;
@@ -87,11 +88,14 @@ struct Matmul {
       for (std::int64_t row = 0, at = token * problem.n; row < problem.n; ++row, ++at) {
         double sum = static_cast<double>(bias[row]) + element(old_y, problem.output, at);
         double size = 8;  // of the terms, counting those that a biased code or a minimum cancels
+        double rounded = 0;
         for (std::int64_t k = 0; k < problem.k; ++k) {
+          rounded += rounding * std::abs(multiplier * input[k] * w[row * problem.k + k]);
           sum += multiplier * input[k] * w[row * problem.k + k];
           size += std::abs(input[k]) * (std::abs(w[row * problem.k + k]) + 0.05);
         }
-        wrong += !(std::abs(element(y, problem.output, at) - sum) <= 0x1p-20 * size + unit * std::abs(sum));
+        wrong += !(std::abs(element(y, problem.output, at) - sum) <=
+                   0x1p-20 * size + rounded + unit * (std::abs(sum) + rounded));
       }
     }
     return wrong;
@@ -124,17 +128,18 @@ int count_misdecoded(const Kernel& kernel, const Problem& problem, const Bytes& 
 
 }  // namespace
 
-TEST_CASE("Every level multiplies every format, in both families", "[host]") {
+TEST_CASE("Every level multiplies every format, for few tokens and for many", "[host]") {
   const std::vector<Request> requests = every_format(Operation::matmul, 83);
   for (const std::shared_ptr<Device>& device : every_level()) {
     const auto kernels = device->prepare(requests);
     for (std::size_t i = 0; i < requests.size(); ++i) {
       const Problem& problem = requests[i].problem;
       REQUIRE(kernels[i]->plan(3) != kernels[i]->plan(19));
-      for (const int tokens : {1 + static_cast<int>(i) % 4, 17 + static_cast<int>(i) % 3}) {
+      for (const int tokens : {1 + static_cast<int>(i) % 4,
+                               has_tiles(*device) ? 40 + static_cast<int>(i) : 17 + static_cast<int>(i) % 3}) {
         INFO(device->info().target << ": " << describe(problem) << ", " << tokens << " tokens");
         const Matmul matmul(problem, tokens);
-        CHECK(matmul.count_wrong(matmul.run(*kernels[i])) == 0);
+        CHECK(matmul.count_wrong(*kernels[i], matmul.run(*kernels[i])) == 0);
       }
     }
   }
@@ -156,7 +161,7 @@ TEST_CASE("Without 8-bit activations, every format is multiplied in f32", "[host
       Matmul matmul(problem, tokens);
       for (std::size_t at = 0; at < matmul.x.size(); at += bytes_of(problem.input))
         test::store(public_type(problem.input), &matmul.x[at], random.bell());
-      CHECK(matmul.count_wrong(matmul.run(*kernel)) == 0);
+      CHECK(matmul.count_wrong(*kernel, matmul.run(*kernel)) == 0);
     }
   }
 }
@@ -235,7 +240,7 @@ TEST_CASE("Results have the same bits for any slices and threads", "[host]") {
         CHECK(kernel->plan(tokens) == plan);
         const Matmul matmul(problem, tokens);
         const Bytes expected = matmul.run(*kernel);
-        if (tokens < 10) CHECK(matmul.count_wrong(expected) == 0);
+        if (tokens < 10) CHECK(matmul.count_wrong(*kernel, expected) == 0);
         CHECK((matmul.run(*pooled->prepare(request).front()) == expected));
         for (const int slices : {1, 2, 3, 16, 1000}) CHECK((matmul.run(*kernel, slices) == expected));
       }
@@ -276,7 +281,7 @@ TEST_CASE("Rows that lie beyond 4 GiB are reached", "[host]") {
                                                     .multiplier = &last.multiplier});
     kernels[0]->matmul_slice(args, 0, 0, 1);
     kernels[0]->matmul_slice(args, 1, kSlices - 1, kSlices);
-    CHECK(last.count_wrong({y.end() - std::ssize(last.old_y), y.end()}) == 0);
+    CHECK(last.count_wrong(*kernels[0], {y.end() - std::ssize(last.old_y), y.end()}) == 0);
   }
   munmap(weights, bytes);
 }

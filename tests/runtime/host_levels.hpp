@@ -47,6 +47,20 @@ inline std::unique_ptr<Kernel> prepare(Device& device, const Request& request) {
   return std::move(device.prepare(std::span(&request, 1)).front());
 }
 
+inline bool has_tiles(const Device& device) {
+  const std::optional<Target> target = find_target(device.info().target);
+  return target && target->isa->has_tiles;
+}
+
+/// By how much of itself the plan may change a weight: tiles round it to within 0.7 of bf16's last place.
+inline double weight_rounding(std::string_view plan) { return plan.ends_with("with=rounded-bf16") ? 0.7 * 0x1p-7 : 0; }
+
+/// For each variant, as the planner chooses them for a large matrix.
+inline Variants<Plan> usual_plans(const Format& format, const Isa& isa) {
+  return {plan_of(Family::stream, format, isa, {}), plan_of(Family::panel, format, isa, {}),
+          plan_of(isa.has_tiles ? Family::tiles : Family::panel, format, isa, {})};
+}
+
 inline qj_type public_type(FloatType type) { return test::kTypes.at(static_cast<std::size_t>(type)); }
 inline float element(const Bytes& all, FloatType type, std::int64_t i) {
   return test::load(public_type(type), &all[i * bytes_of(type)]);

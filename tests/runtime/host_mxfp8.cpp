@@ -345,7 +345,8 @@ TEST_CASE("Every level's MXFP8 matmuls equal those of the same numbers in f32", 
       problem.tiled_output_scales = problem.scaled_output() && turn / 2 % 2 == 0;
       const int tokens = turn % 4 == 0 ? 133 : turn % 7 + 1;
       const Twins twins(*device, problem, tokens, problem.combine);
-      for (const char* plan : {"host-stream", "host-panel"}) {
+      for (const char* plan : {"host-stream", "host-panel", "host-tiles"}) {
+        if (plan == std::string_view("host-tiles") && (!has_tiles(*device) || problem.format->scales_apart)) continue;
         INFO(device->info().target << ": " << describe(problem) << ", " << plan << ", " << tokens << " tokens");
         twins.check(plan);
       }

@@ -101,6 +101,8 @@ TEST_CASE("Each sibling has the bits of its own matmul, at every level and for a
     check_against_own_matmuls(*device, odd, f16, "");
     const std::vector blocks{weight("Q8_0", 96), weight("MXFP8", 32), weight("Q8_0", 160)};
     check_against_own_matmuls(*device, blocks, e4m3, std::array{"host-stream", "host-panel", ""}.at(turn++ % 3));
+    if (has_tiles(*device))
+      check_against_own_matmuls(*device, {weight("Q8_0", 96), weight("Q4_1", 32)}, e4m3, "host-tiles");
   }
 }
 
@@ -123,7 +125,7 @@ TEST_CASE("Slices share the rows of all siblings evenly, in whole blocks of MXFP
   for (const Isa& isa : isa_levels())
     for (const std::int64_t tokens : {1, 16}) {
       INFO(isa.name << ", " << tokens << " tokens");
-      const std::array plans{plan_of(Family::stream, format, isa, {}), plan_of(Family::panel, format, isa, {})};
+      const Variants<Plan> plans = usual_plans(format, isa);
       const auto shape = [&](std::int64_t n) { return Shape(problem_of({{&format, n}}, e4m3), plans); };
       const std::array shapes{shape(1024), shape(256), shape(256)};
       const std::array<std::int64_t, 2> starts{0, tokens};

@@ -54,7 +54,8 @@ std::vector<std::byte> row_of(const Matrix& matrix, std::span<const std::byte> b
 
 double nmse_limit(const quantjit::Problem& problem, std::string_view plan) {
   // All others keep at least f16's precision. A mixed pair's plan names the arithmetic of both gate and up.
-  const double limit = plan.find("with=int8") != std::string_view::npos ? 1.5e-4 : 2e-6;
+  const bool rounds = plan.find("with=int8") != std::string_view::npos || plan.ends_with("with=rounded-bf16");
+  const double limit = rounds ? 1.5e-4 : 2e-6;
   // Rounding the output adds a relative error that is spread evenly up to the type's unit roundoff. MXFP8 is
   // judged by the f32 that it may have come from.
   const double roundoff = std::array{0x1p-24, 0x1p-11, 0x1p-8, 0x1p-24}.at(problem.output);

@@ -16,7 +16,7 @@ namespace qj::test {
 
 /// The NMSE that a plan's arithmetic is allowed, before the output type's rounding.
 inline double nmse_limit(const std::string& plan) {
-  return plan.find(" with=int8") != std::string::npos ? 1.5e-4 : 2e-6;
+  return plan.find(" with=int8") != std::string::npos || plan.ends_with(" with=rounded-bf16") ? 1.5e-4 : 2e-6;
 }
 
 // From this many distinct outputs on, chance moves an NMSE by well under a factor of two.
