@@ -367,6 +367,7 @@ TEST_CASE("Calls in several streams and threads take turns, and outlive their ha
 
 TEST_CASE("What host-resident experts cannot do is refused", "[host-experts][arguments]") {
   const auto refuse = [](const std::string& cause, const std::function<void()>& call) {
+    INFO(cause);
     CHECK_THROWS_WITH(call(), says(cause));
   };
   if (!on_gpu()) {
@@ -389,7 +390,9 @@ TEST_CASE("What host-resident experts cannot do is refused", "[host-experts][arg
   refuse_problem("MXFP8", routed({.format = QJ_FORMAT_MXFP8, .k = 256, .n = 16}, 4, 2));
   refuse_problem("two experts", up_and_gate(), 1000);
 
-  const Layer layer(exact.prepare(up_and_gate()));
+  Problem combined = up_and_gate();
+  combined.combine = true;  // which takes workspace, whatever the plan
+  const Layer layer(exact.prepare(combined));
   const HostExpertsKernel kernel = exact.kernel(layer, 0.5);
   HostTrial host(layer, {.tokens = 30, .biases = 3}, Held::mapped);
   host.expect_right(kernel);
@@ -404,7 +407,7 @@ TEST_CASE("What host-resident experts cannot do is refused", "[host-experts][arg
   refuse_args("up_bias is in a GPU's", [&](MatmulArgs& args) { args.up_bias = host.trial.args().up_bias; });
   refuse_args("ids is in the host's", [&](MatmulArgs& args) { args.ids = ids.data(); });
   refuse_args("up_weights is NULL", [](MatmulArgs& args) { args.up_weights = nullptr; });
-  if (host.args.workspace_bytes > 0) refuse_args("workspace", [](MatmulArgs& args) { --args.workspace_bytes; });
+  refuse_args("workspace", [](MatmulArgs& args) { --args.workspace_bytes; });
   Bytes pageable(host.args.workspace_bytes + QJ_ALIGNMENT);
   const auto pinned = quantjit::alloc_pinned(device(), pageable.size());
   for (std::byte* const memory : {pageable.data(), pinned.get()})
