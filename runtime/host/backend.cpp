@@ -29,6 +29,16 @@ std::string model_name(const Target& target) {
   return target.cpu;  // Arm's kernels give none
 }
 
+/// The largest that Linux lists, as "32768K". On Arm, sysconf knows of none.
+std::uint64_t listed_cache_bytes() {
+  std::uint64_t largest = 0;
+  std::uint64_t kib = 0;
+  for (int index = 0; std::ifstream(fmt::format("/sys/devices/system/cpu/cpu0/cache/index{}/size", index)) >> kib;
+       ++index)
+    largest = std::max(largest, kib << 10);
+  return largest;
+}
+
 DeviceInfo describe_cpu(const Target& target, int threads) {
   const auto amount = [](int name) { return static_cast<std::uint64_t>(std::max(sysconf(name), 0L)); };
   return {.name = std::string(kThisMachine),
@@ -36,7 +46,7 @@ DeviceInfo describe_cpu(const Target& target, int threads) {
           .target = target.name,
           .is_gpu = false,
           .processors = threads,
-          .cache_bytes = std::max(amount(_SC_LEVEL2_CACHE_SIZE), amount(_SC_LEVEL3_CACHE_SIZE)),
+          .cache_bytes = std::max({amount(_SC_LEVEL2_CACHE_SIZE), amount(_SC_LEVEL3_CACHE_SIZE), listed_cache_bytes()}),
           .memory_bytes = amount(_SC_PHYS_PAGES) * amount(_SC_PAGESIZE)};
 }
 
@@ -50,10 +60,10 @@ std::vector<std::string> plan_lines(const Request& request, const Target& target
 
 class HostDevice final : public Device {
  public:
-  HostDevice(std::shared_ptr<Library> library, Target target)
+  HostDevice(std::shared_ptr<Library> library, int threads)
       : library_(std::move(library)),
-        target_(std::move(target)),
-        pool_(library_->settings().threads),
+        target_(device_target(find_target(library_->settings().target), library_->log())),
+        pool_(threads),
         info_(describe_cpu(target_, pool_.threads())) {}
 
   [[nodiscard]] const DeviceInfo& info() const override { return info_; }
@@ -182,8 +192,12 @@ class HostToolchain final : public Toolchain {
 }  // namespace
 
 std::shared_ptr<Device> open_device(std::shared_ptr<Library> library) {
-  Target target = device_target(find_target(library->settings().target), library->log());
-  return std::make_shared<HostDevice>(std::move(library), std::move(target));
+  const int threads = library->settings().threads;
+  return std::make_shared<HostDevice>(std::move(library), threads);
+}
+
+std::shared_ptr<Device> open_device_without_pool(std::shared_ptr<Library> library) {
+  return std::make_shared<HostDevice>(std::move(library), 1);
 }
 
 std::unique_ptr<Toolchain> open_toolchain(const std::shared_ptr<Library>& /*library*/, std::string_view target) {

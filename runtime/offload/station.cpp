@@ -28,7 +28,7 @@ Station::Station(std::shared_ptr<Library> its_library, std::shared_ptr<Device> i
       device(std::move(its_device)),
       gpu(*cuda::gpu_of(*device)),
       share(its_share),
-      cpu(share.is_off() ? nullptr : host::open_device(library)),
+      cpu(share.is_off() ? nullptr : host::open_device_without_pool(library)),
       asked_staging_bytes(staging_bytes),
       pool(share.is_off() ? std::min(library->settings().threads, kMostFeeders) : library->settings().threads),
       copies(new_stream(context)),

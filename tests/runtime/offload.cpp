@@ -13,6 +13,7 @@
 #include "cuda_work.hpp"
 #include "runtime/cuda/driver.hpp"
 #include "support/catch.hpp"
+#include "support/files.hpp"
 
 namespace qj::cuda {
 namespace {
@@ -200,6 +201,20 @@ TEST_CASE("A quarter of the threads fill the ring while the pool is busy", "[hos
       mixture.expect_right(kernel);
       CHECK_THAT(traced.last, says(busy ? "2 of 8 threads" : "8 of 8 threads"));
     }
+  });
+}
+
+TEST_CASE("A handle that shares with the CPU starts one pool of threads", "[host-experts]") {
+  emulated({}, [] {
+    const auto threads = [] { return test::names_in("/proc/self/task").size(); };
+    Traced traced;
+    const Device device(traced.library, "cuda:0");
+    const auto first = used_kernel(device);  // after which the driver has any threads of its own
+    const std::size_t before = threads();
+    const auto second = used_kernel(device);
+    // A pool has 7 helpers. A thread that has just ended may still be listed.
+    CHECK(threads() > before);
+    CHECK(threads() < before + 14);
   });
 }
 
