@@ -18,7 +18,7 @@ function(qj_add_test name)
   endif()
 endfunction()
 
-if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/emulation/CMakeLists.txt)
+if(NOT CMAKE_CROSSCOMPILING)
   add_subdirectory(emulation)
 endif()
 
@@ -44,6 +44,8 @@ qj_add_test_program(cache qj_cache qj_platform)
 qj_add_test_program(codegen qj_codegen)
 qj_add_test_program(runtime qj_runtime qj_codegen qj_cache qj_platform)
 target_sources(test_runtime PRIVATE operations/harness/mxfp8.cpp)
+set_source_files_properties(runtime/arm_emulator.cpp PROPERTIES COMPILE_DEFINITIONS QJ_LLC="${LLVM_TOOLS_BINARY_DIR}/llc")
+add_library(qj_kernel_server OBJECT EXCLUDE_FROM_ALL arm/kernel_server.c)  # for the linter; its test builds it for Arm
 qj_add_test_program(tools qj_tools quantjit::quantjit)
 qj_add_test_program(operations quantjit::quantjit qj_codegen)  # the descriptions say where test weights keep scales
 

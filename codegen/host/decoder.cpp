@@ -19,7 +19,7 @@ Decoder::Decoder(const Format& format, const Steps& steps, const Isa& isa, Value
       blocks_(blocks),
       scales_apart_(scales_apart),
       weights_(weights),
-      fields_(format, blocks, static_cast<int>(format.bytes_in_line(weights))) {}
+      fields_(format, isa, blocks, static_cast<int>(format.bytes_in_line(weights))) {}
 
 int Decoder::parts() const { return ceil_div(weights_, part_weights()); }
 
@@ -86,7 +86,8 @@ Value Decoder::lower(const Int& code, int first, int bias) const {
   const std::vector<int> at = indices(code.field, first, part_weights(), 1);
   Int biased = code;
   biased.plus += bias;
-  if (format_.field(code.field).width() > 1 || code.is_signed) return integers(biased, at, i8);
+  const bool is_only_moved = isa_.is_neon() && biased.plus == 0;
+  if (format_.field(code.field).width() > 1 || code.is_signed || is_only_moved) return integers(biased, at, i8);
   const Value is_set = fields_.values(code.field, at, i8) > 0;
   return is_set.select(blocks_.function().constant({i8, part_weights()}, biased.plus + code.times), biased.plus);
 }
@@ -113,9 +114,7 @@ Value Decoder::lower(const Grid& code, int first, int bias) {
   const Value entries = entries_[first / part_weights()];
   const Value plus = code.plus ? lower(*code.plus, first, bias) : blocks_.function().constant(entries.type(), bias);
   if (code.signs.empty()) return plus + entries;
-  const Value bytes = signs_.shuffle(part_weights(), [&](int lane) { return (first + lane) / 8; });
-  const Value bits = blocks_.function().constants(bytes.type(), [](int lane) { return 1 << lane % 8; });
-  return (bytes & bits).equals(bits).select(plus - entries, plus + entries);
+  return add_signed(isa_, plus, entries, signs_.shuffle(part_weights(), [&](int lane) { return (first + lane) / 8; }));
 }
 
 // Each lane multiplies its byte so that its own digit leads, and then finds in which third of the range that lies.

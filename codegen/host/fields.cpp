@@ -2,8 +2,10 @@
 
 #include <algorithm>
 #include <bit>
+#include <limits>
 
 #include "codegen/field_access.hpp"
+#include "codegen/host/primitives.hpp"
 
 namespace qj::host {
 namespace {
@@ -21,10 +23,16 @@ bool for_all(int count, Predicate holds) {
 }
 
 /// Shifts each lane left by `distance(lane)`, or right if that is negative.
-Value shift(Value value, const std::function<int(int)>& distance) {
+Value shift(const Isa& isa, Value value, const std::function<int(int)>& distance) {
+  const auto ever_goes = [&](int direction) {
+    return !for_all(value.lanes(), [&](int i) { return direction * distance(i) <= 0; });
+  };
+  if (isa.is_neon() && value.lanes() * bits_of(value.type().scalar) == 8 * isa.vector_bytes && ever_goes(1) &&
+      ever_goes(-1))
+    return shift_either_way(value, distance);
   for (const int direction : {1, -1}) {
+    if (!ever_goes(direction)) continue;
     const auto part = [&](int i) { return std::max(direction * distance(i), 0); };
-    if (for_all(value.lanes(), [&](int i) { return part(i) == 0; })) continue;
     const Value amounts = value.function().constants(value.type(), part);
     value = direction > 0 ? value << amounts : value >> amounts;
   }
@@ -61,6 +69,11 @@ struct FieldReader::Lanes : std::vector<Piece> {
     return end <= 16 ? i16 : i32;
   }
 
+  /// As the scales of small blocks are. Their words are then loaded one by one, and need no shuffle.
+  [[nodiscard]] bool are_far_apart() const {
+    return for_all(count() - 1, [&](int i) { return std::abs(at(i + 1).byte - at(i).byte) >= kShuffleWindow; });
+  }
+
   /// Whether every eight lanes take the eight bits of one byte, in order, to one place.
   [[nodiscard]] bool are_flags() const {
     return count() % 8 == 0 && for_all(count(), [&](int i) {
@@ -90,12 +103,47 @@ Value FieldReader::words(const Lanes& lanes, Scalar word, int every) const {
   std::vector<int> bytes;
   for (int i = 0; i < lanes.count(); i += every)
     for (int j = 0; j < size; ++j) bytes.push_back(std::min(lanes[i].byte + j, bytes_ - 1));
-  // Words far apart, as the scales of small blocks are, are loaded one by one, and need no shuffle.
-  const auto is_far = [&](int i) { return std::abs(lanes[i + 1].byte - lanes[i].byte) >= kShuffleWindow; };
-  if (size == 1 || !for_all(lanes.count() - 1, is_far)) return gather(bytes).as(word);
+  if (size == 1 || !lanes.are_far_apart()) return gather(bytes).as(word);
   std::vector<Value> all;
   for (auto at = bytes.begin(); at != bytes.end(); at += size) all.push_back(gather({at, at + size}).as(word));
   return concatenate(all);
+}
+
+// LLVM takes a vector of a few bytes apart on NEON, so there each whole vector is made at once, with its zeros.
+Value FieldReader::widened_words(const Lanes& lanes, Scalar word, Scalar lane) const {
+  if (!isa_.is_neon()) return words(lanes, word).widen(lane);
+  if (lanes.count() == 1 && lanes[0].byte + bits_of(word) / 8 <= bytes_)
+    return (blocks_ + lanes[0].byte).load({word}).widen(lane);
+  const int count = std::min(lanes.count(), 8 * isa_.vector_bytes / bits_of(lane));
+  std::vector<Value> vectors;
+  for (auto at = lanes.begin(); at != lanes.end(); at += count)
+    vectors.push_back(pick_vector({{at, at + count}}, word, lane).as(lane).slice(0, count));
+  return concatenate(vectors);
+}
+
+Value FieldReader::pick_vector(const Lanes& lanes, Scalar word, Scalar lane) const {
+  const int size = bits_of(word) / 8;
+  const int spacing = bits_of(lane) / 8;
+  Value vector = blocks_.function().constant({word, kShuffleWindow / size}, 0);
+  if (lanes.are_far_apart() && for_all(lanes.count(), [&](int i) { return lanes[i].byte + size <= bytes_; })) {
+    for (int i = 0; i < lanes.count(); ++i)
+      vector = vector.with(i * spacing / size, (blocks_ + lanes[i].byte).load({word}));
+    return vector;
+  }
+
+  constexpr int kNone = std::numeric_limits<int>::max();
+  std::vector<int> bytes(kShuffleWindow, kNone);  // that are yet to be read
+  for (int i = 0; i < lanes.count(); ++i)
+    for (int j = 0; j < size; ++j) bytes[i * spacing + j] = std::min(lanes[i].byte + j, bytes_ - 1);
+  vector = vector.as(i8);
+  while (std::ranges::min(bytes) != kNone) {
+    const int start = std::min(std::ranges::min(bytes), bytes_ - kShuffleWindow);
+    const Value window = (blocks_ + start).load(vector.type());
+    if (for_all(kShuffleWindow, [&](int i) { return bytes[i] == start + i; })) return window;
+    vector = vector | pick_bytes(window, [&](int i) { return bytes[i] - start; });
+    std::ranges::replace_if(bytes, [&](int byte) { return byte < start + kShuffleWindow; }, kNone);
+  }
+  return vector;
 }
 
 // x86 cannot shift single bytes. Words move instead, and the mask removes what spills between their bytes.
@@ -103,7 +151,7 @@ Value FieldReader::extract_bytes(const Lanes& lanes) const {
   const Value bytes = words(lanes, i8);
   const auto moved = [&](Scalar word, int leader, const auto& keeps) {
     const int size = bits_of(word) / 8;
-    return shift(bytes.as(word), [&](int i) { return lanes.distance(size * i + leader); }).as(i8) &
+    return shift(isa_, bytes.as(word), [&](int i) { return lanes.distance(size * i + leader); }).as(i8) &
            blocks_.function().constants(bytes.type(), [&](int i) { return keeps(i) ? lanes.mask(i) : 0; });
   };
   if (for_all(lanes.count(), [&](int i) { return lanes.distance(i) == lanes.distance(i - i % 4); }))
@@ -114,13 +162,14 @@ Value FieldReader::extract_bytes(const Lanes& lanes) const {
 Value FieldReader::extract(const Lanes& lanes, Scalar lane) const {
   Function& function = blocks_.function();
   const Type type{lane, lanes.count()};
-  if (lanes.are_flags()) return words(lanes, i8, 8).as(i1).select(function.constant(type, lanes.mask(0)), 0);
+  if (lanes.are_flags() && !isa_.is_neon())
+    return words(lanes, i8, 8).as(i1).select(function.constant(type, lanes.mask(0)), 0);
 
   const Scalar word = lanes.word();
   if (for_all(type.lanes, [&](int i) { return lanes[i].width == bits_of(word) && lanes[i].place == 0; }))
-    return words(lanes, word).widen(lane);
-  if (lane == i8 && type.lanes % 4 == 0) return extract_bytes(lanes);
-  return shift(words(lanes, word).widen(lane), [&](int i) { return lanes.distance(i); }) &
+    return widened_words(lanes, word, lane);
+  if (lane == i8 && type.lanes % 4 == 0 && !isa_.is_neon()) return extract_bytes(lanes);
+  return shift(isa_, widened_words(lanes, word, lane), [&](int i) { return lanes.distance(i); }) &
          function.constants(type, [&](int i) { return lanes.mask(i); });
 }
 

@@ -5,6 +5,7 @@
 
 #include "codegen/format.hpp"
 #include "codegen/host/ir.hpp"
+#include "codegen/host/isa.hpp"
 
 namespace qj::host {
 
@@ -12,7 +13,8 @@ namespace qj::host {
 /// asked for in lists whose length is a power of two.
 class FieldReader {
  public:
-  FieldReader(const Format& format, Value blocks, int bytes) : format_(format), blocks_(blocks), bytes_(bytes) {}
+  FieldReader(const Format& format, const Isa& isa, Value blocks, int bytes)
+      : format_(format), isa_(isa), blocks_(blocks), bytes_(bytes) {}
 
   /// One unsigned value to a lane.
   [[nodiscard]] Value values(const std::string& field, const std::vector<int>& indices, Scalar lane) const;
@@ -23,10 +25,14 @@ class FieldReader {
   [[nodiscard]] Value gather(const std::vector<int>& bytes) const;
   /// The word that starts at the byte of each lane's piece, or of one in `every`.
   [[nodiscard]] Value words(const Lanes& lanes, Scalar word, int every = 1) const;
+  /// Likewise, each in a lane of that type.
+  [[nodiscard]] Value widened_words(const Lanes& lanes, Scalar word, Scalar lane) const;
+  [[nodiscard]] Value pick_vector(const Lanes& lanes, Scalar word, Scalar lane) const;
   [[nodiscard]] Value extract_bytes(const Lanes& lanes) const;
   [[nodiscard]] Value extract(const Lanes& lanes, Scalar lane) const;
 
   const Format& format_;
+  const Isa& isa_;
   Value blocks_;
   int bytes_;
 };

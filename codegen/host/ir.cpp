@@ -185,6 +185,11 @@ Value Value::slice(int first, int lanes) const {
   return shuffle(lanes, [&](int i) { return first + i; });
 }
 
+Value Value::with(int lane, Value scalar) const {
+  Builder& builder = Builder::of(*this);
+  return builder.wrap(builder.ir.CreateInsertElement(raw_, scalar.raw_, lane), type_);
+}
+
 Value Value::pad(int lanes) const {
   return shuffle(lanes, [&](int i) { return std::min(i, type_.lanes); });
 }

@@ -75,6 +75,8 @@ class Value {
   [[nodiscard]] Value shuffle(int lanes, const std::function<int(int)>& source) const;
   [[nodiscard]] Value splat(int lanes) const;
   [[nodiscard]] Value slice(int first, int lanes) const;
+  /// The same vector with a scalar in one lane.
+  [[nodiscard]] Value with(int lane, Value scalar) const;
   /// Adds lanes of zeros.
   [[nodiscard]] Value pad(int lanes) const;
   /// Combines the lanes, a power of two in number, by halving.

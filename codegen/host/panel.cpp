@@ -70,7 +70,11 @@ class PanelKernel {
     std::vector<Value> weights(vectors_);
     for (int v = 0; v < vectors_; ++v) weights[v] = vector_at(words, word, v).load(type);
     for (int t = 0; t < size; ++t) {
-      const Value activations = broadcast(x, t, 4 * word, type.scalar);
+      // NEON multiplies by a lane, so one load serves a vector of words.
+      const int lane = word % lanes_;
+      const Value activations = isa_.is_neon()
+                                    ? x.load(t, 4 * (word - lane), type).shuffle(lanes_, [&](int) { return lane; })
+                                    : broadcast(x, t, 4 * word, type.scalar);
       for (int v = 0; v < vectors_; ++v) use(t * vectors_ + v, weights[v], activations);
     }
   }
@@ -83,13 +87,17 @@ class PanelKernel {
     const TileRecords records = operands_.records(step, token, size);
     const std::vector<Value> sums = sums_of(token, size);
     const Type integers{i32, lanes_};
+    // Neoverse cores subtract four times as fast as they convert, so there integers are summed in a float's low bits.
+    const bool sums_in_floats = isa_.is_neon();
+    const Value rounder = kernel_.constant(floats_, kRounder);
     kernel_.loop("group", 0, passes_in(step), 1, [&](Value group) {
       prefetcher.advance();
       const TileRecords entries = records + group * 4;
       std::vector<DotProduct> dots;
       for (int t = 0; t < size; ++t) {
-        const Value start =
+        Value start =
             steps_.bias == 0 ? kernel_.constant(integers, 0) : broadcast(entries, t, steps_.offsets_at(), i32);
+        if (sums_in_floats) start = start + rounder.as(i32);
         dots.insert(dots.end(), vectors_, DotProduct(isa_, steps_.codes, start));
       }
       const Value words = panel_ + group * (steps_.group / 4 * word_bytes_);
@@ -104,7 +112,8 @@ class PanelKernel {
         const Value x_scale = broadcast(entries, t, Steps::scales_at(), f32);
         const Value x_sum = broadcast(entries, t, steps_.sums_at(), f32);
         for (int v = 0; v < vectors_; ++v) {
-          const Value dot = dots[t * vectors_ + v].total().to(f32);
+          const Value total = dots[t * vectors_ + v].total();
+          const Value dot = sums_in_floats ? total.as(f32) - rounder : total.to(f32);
           const Value sum = vector_at(sums[t], 0, v);
           if (has_minimum_) {
             const Value minimums = vector_at(factors, steps_.groups(), v).load(floats_);

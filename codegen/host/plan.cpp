@@ -46,7 +46,9 @@ Plan plan_of(Family family, const Format& format, const Isa& isa, const Preferen
   const Rounding rounding = preferences.int8 && !is_float(format) ? Rounding::int8 : Rounding::none;
   // Sums take half of the registers. Floats need none for decoding, and gain more from sharing activations.
   const int vectors = isa.registers / 8;
-  if (family == Family::stream) return {family, is_float(format) ? 4 : vectors, kTileTokens, rounding};
+  // NEON must also hold the activations that x86 multiplies where they lie in memory.
+  const int decoded_rows = isa.is_neon() ? vectors / 2 : vectors;
+  if (family == Family::stream) return {family, is_float(format) ? 4 : decoded_rows, kTileTokens, rounding};
   return {Family::panel, vectors * isa.lanes(), kTileTokens, rounding};
 }
 

@@ -11,6 +11,7 @@ namespace {
 using enum Scalar;
 
 constexpr int kActivationLimit = 127;
+constexpr int kConfigurationBytes = 64;  // of tiles
 
 /// An x86 instruction, which LLVM names after the extension that first had it at each width.
 Value x86(const char* instruction, Scalar result, Value a, Value b) {
@@ -20,6 +21,10 @@ Value x86(const char* instruction, Scalar result, Value a, Value b) {
   if (bytes == 32) name = fmt::format("llvm.x86.avx2.{}", instruction);
   if (bytes == 64) name = fmt::format("llvm.x86.avx512.{}.512", instruction);
   return a.function().intrinsic(name, a.as(result).type(), {a, b});
+}
+
+Value neon(const std::string& instruction, Type result, const std::vector<Value>& operands) {
+  return operands.front().function().intrinsic("llvm.aarch64.neon." + instruction, result, operands);
 }
 
 /// How many sums of two products fit 16 bits.
@@ -67,12 +72,22 @@ Value f32_to_f16(Value values) {
 
 }  // namespace
 
-int code_bias(const Isa& isa, Range codes) {
+int code_bias(const Isa& isa, const Format& format) {
+  const Range codes = code_range(format);
+  if (isa.products == ByteProducts::signed_quads) {
+    // Any code will do, so a bias serves only to leave a field as it is stored.
+    const Int* integer = std::get_if<Int>(&format.code);
+    return integer && codes.high - integer->plus <= INT8_MAX ? -integer->plus : 0;
+  }
   const bool fits_pairs = isa.products == ByteProducts::pairs && pairs_in_16_bits(codes.high - codes.low) > 0;
   return isa.products == ByteProducts::quads || fits_pairs ? -codes.low : 0;
 }
 
 void DotProduct::add(Value weights, Value activations) {
+  if (isa_->products == ByteProducts::signed_quads) {
+    sum_ = neon("sdot.v4i32.v16i8", sum_.type(), {sum_, weights.as(i8), activations.as(i8)});
+    return;
+  }
   if (isa_->products == ByteProducts::quads) {
     const std::string name = fmt::format("llvm.x86.avx512.vpdpbusd.{}", 8 * isa_->vector_bytes);
     sum_ = sum_.function().intrinsic(name, sum_.type(), {sum_, weights.as(i32), activations.as(i32)});
@@ -93,10 +108,33 @@ Value DotProduct::total() {
   return sum_;
 }
 
+Value add_neighbours(Value low, Value high) { return neon("addp.v4i32", low.type(), {low, high}); }
+
+Value pick_bytes(Value bytes, const std::function<int(int)>& source) {
+  const Value indices = bytes.function().constants(
+      bytes.type(), [&](int i) { return source(i) >= 0 && source(i) < bytes.lanes() ? source(i) : -1; });
+  return neon("tbl1.v16i8", bytes.type(), {bytes, indices});
+}
+
+Value shift_either_way(Value value, const std::function<int(int)>& distance) {
+  const std::string instruction = fmt::format("ushl.v{}i{}", value.lanes(), bits_of(value.type().scalar));
+  return neon(instruction, value.type(), {value, value.function().constants(value.type(), distance)});
+}
+
+Value add_signed(const Isa& isa, Value plus, Value values, Value signs) {
+  const Value bits = signs.function().constants(signs.type(), [](int lane) { return 1 << lane % 8; });
+  if (!isa.is_neon()) return (signs & bits).equals(bits).select(plus - values, plus + values);
+  const Value negates = (signs & bits).equals(0).to(i8) ^ -1;  // cmtst
+  return plus + (values ^ negates) - negates;
+}
+
 Value look_up(const Isa& isa, const std::array<int, 16>& table, Value indices) {
   Function& function = indices.function();
-  if (isa.shuffles_bytes)
-    return x86("pshuf.b", i8, function.constants(indices.type(), [&](int i) { return table[i % 16]; }), indices);
+  if (isa.shuffles_bytes) {
+    const Value entries = function.constants(indices.type(), [&](int i) { return table[i % 16]; });
+    return isa.is_neon() ? neon("tbl1.v16i8", indices.type(), {entries, indices})
+                         : x86("pshuf.b", i8, entries, indices);
+  }
   std::vector<Value> choices(table.size());
   std::ranges::transform(table, choices.begin(), [&](int entry) { return function.constant(indices.type(), entry); });
   return choose(choices, indices, 1);
@@ -169,8 +207,10 @@ std::vector<Value> transpose(std::vector<Value> rows) {
 }
 
 // The operand of ldtilecfg: a palette, each tile's bytes in a line as 16 bits from byte 16, and its lines from byte 48.
-TileRegisters::TileRegisters(Function& function) : function_(function) {
-  std::vector<std::int8_t> configuration(64);
+TileRegisters::TileRegisters(Function& function)
+    : function_(function), callers_(function.stack("callers_tiles", kConfigurationBytes)) {
+  function.effect("llvm.x86.sttilecfg", {callers_});
+  std::vector<std::int8_t> configuration(kConfigurationBytes);
   configuration[0] = 1;
   for (std::size_t tile = 0; tile < 8; ++tile) {
     configuration[16 + 2 * tile] = kLineBytes;
@@ -195,6 +235,10 @@ void TileRegisters::multiply_add(int sums, int left, int right) const {
   function_.effect("llvm.x86.tdpbf16ps", {number(sums), number(left), number(right)});
 }
 
-void TileRegisters::release() const { function_.effect("llvm.x86.tilerelease", {}); }
+void TileRegisters::release() const {
+  function_.effect("llvm.x86.tilerelease", {});
+  // The palette is zero if it had none.
+  function_.branch(callers_.load({i8}) > 0, [&] { function_.effect("llvm.x86.ldtilecfg", {callers_}); });
+}
 
 }  // namespace qj::host

@@ -14,8 +14,8 @@ namespace qj::host {
 /// Adding it rounds a small float to an integer, which then lies in the low bits.
 inline constexpr float kRounder = 0x1.8p23F;
 
-/// What to add to codes of this range, so that a DotProduct takes them at its best speed.
-int code_bias(const Isa& isa, Range codes);
+/// What to add to a quantized format's codes, so that they are decoded and multiplied at the best speed.
+int code_bias(const Isa& isa, const Format& format);
 
 /// Sums of products of bytes: each 32-bit lane takes the four products that lie in it, exactly.
 class DotProduct {
@@ -33,6 +33,17 @@ class DotProduct {
   Value pairs_;  // 16-bit sums, not yet in `sum_`
   int pending_ = 0;
 };
+
+// These three need NEON.
+/// The sums of lanes 0 and 1, 2 and 3, and so on, through `low` and then `high`.
+Value add_neighbours(Value low, Value high);
+/// Byte i of the result is byte `source(i)` of the 16, or zero if they have no such byte.
+Value pick_bytes(Value bytes, const std::function<int(int)>& source);
+/// Shifts each lane left by `distance(lane)`, or right if that is negative.
+Value shift_either_way(Value value, const std::function<int(int)>& distance);
+
+/// Negates byte i of `values` if byte i of `signs` has its bit i % 8 set, and then adds `plus`.
+Value add_signed(const Isa& isa, Value plus, Value values, Value signs);
 
 /// Replaces each byte, which is below 16, by its entry in the table.
 Value look_up(const Isa& isa, const std::array<int, 16>& table, Value indices);
@@ -55,7 +66,8 @@ inline Value load_floats(const Isa& isa, FloatType type, Value address, int lane
 std::vector<Value> transpose(std::vector<Value> rows);
 
 /// AMX's eight registers, each of 16 lines of 64 bytes. They are set up here and given back by `release`, so a kernel
-/// runs on any thread, and leaves nothing for a context switch to save.
+/// runs on any thread, and leaves nothing for a context switch to save. The thread's own configuration is then
+/// restored: ggml loads its one only once in each thread, and its next tile instruction would fault without it.
 class TileRegisters {
  public:
   static constexpr int kLines = 16;
@@ -76,6 +88,7 @@ class TileRegisters {
   [[nodiscard]] Value number(int tile) const { return function_.constant({Scalar::i8}, tile); }
 
   Function& function_;
+  Value callers_;  // configuration
 };
 
 }  // namespace qj::host

@@ -31,7 +31,7 @@ Steps::Steps(const Format& format, std::int64_t k, const Isa& isa, Rounding roun
     if (product && product->integer) group = std::min(group, format.run(product->integer->field));
   }
   const Range plain = code_range(format);
-  bias = bf16 ? 0 : code_bias(isa, plain);
+  bias = bf16 ? 0 : code_bias(isa, format);
   codes = {plain.low + bias, plain.high + bias};
 }
 

@@ -71,6 +71,42 @@ void add_codes(Writer& kernel, Decoder& decoder, const TileRecords& records, con
   }
 }
 
+/// For vectors that are no longer than a group. Integer sums are folded until each lane is one group's, so a whole
+/// vector of groups shares one conversion and one multiplication.
+void add_groups(Writer& kernel, Decoder& decoder, const TileRecords& records, const Sums& sums) {
+  const Steps& steps = kernel.steps;
+  const int lanes = kernel.isa.lanes();
+  const int group_parts = steps.group / decoder.part_weights();
+  const Value zero = kernel.constant({i32, lanes}, 0);
+  const Value scales = decoder.scales();
+  const std::optional<Value> minimums =
+      kernel.problem.format->minimum ? std::optional(decoder.minimums()) : std::nullopt;
+
+  for (int first = 0; first * group_parts < decoder.parts(); first += lanes) {
+    std::vector<Value> codes(std::min(lanes * group_parts, decoder.parts() - first * group_parts));
+    for (int i = 0; i < std::ssize(codes); ++i) codes[i] = decoder.operands(first * group_parts + i, steps.bias);
+    for (int t = 0; t < std::ssize(sums); ++t) {
+      std::vector<DotProduct> dots(lanes, DotProduct(kernel.isa, steps.codes, zero));
+      for (int i = 0; i < std::ssize(codes); ++i)
+        dots[i / group_parts].add(codes[i],
+                                  records.load(t, first * steps.group + i * decoder.part_weights(), codes[i].type()));
+      const Value low = add_neighbours(dots[0].total(), dots[1].total());
+      Value products = add_neighbours(low, add_neighbours(dots[2].total(), dots[3].total()));
+
+      const auto entries = [&](int at, Scalar scalar) { return records.load(t, at + 4 * first, {scalar, lanes}); };
+      if (steps.bias != 0) products = products + entries(steps.offsets_at(), i32);
+      const Value x_scales = entries(Steps::scales_at(), f32);
+      if (minimums) {
+        const Value scaled = products.to(f32) * scales.slice(first, lanes);
+        accumulate(sums[t], multiply_add(minimums->slice(first, lanes), entries(steps.sums_at(), f32), scaled),
+                   x_scales);
+      } else {
+        accumulate(sums[t], products.to(f32), scales.slice(first, lanes) * x_scales);
+      }
+    }
+  }
+}
+
 void write_tile(Writer& kernel, const Operands& operands, const std::vector<Value>& rows, Value token, int tokens) {
   std::vector<Sums> tile(rows.size());
   for (Sums& sums : tile)
@@ -85,10 +121,12 @@ void write_tile(Writer& kernel, const Operands& operands, const std::vector<Valu
       for (int line = 0; line < kernel.problem.format->bytes_in_line(count); line += kCacheLine)
         (blocks + (kPrefetchBytes + line)).prefetch(1);
       Decoder decoder = operands.weights().decoder(starts[r], step, count);
-      if (kernel.steps.int8)
-        add_codes(kernel, decoder, records, tile[r]);
-      else
+      if (!kernel.steps.int8)
         add_floats(decoder, records, tile[r]);
+      else if (kernel.isa.is_neon())
+        add_groups(kernel, decoder, records, tile[r]);
+      else
+        add_codes(kernel, decoder, records, tile[r]);
     }
   });
 

@@ -8,13 +8,16 @@
 #include <llvm/IR/Module.h>
 #include <llvm/IR/Verifier.h>
 #include <llvm/MC/TargetRegistry.h>
+#include <llvm/Support/CommandLine.h>
 #include <llvm/Support/SourceMgr.h>
 #include <llvm/Support/TargetSelect.h>
 #include <llvm/Target/TargetMachine.h>
 #include <llvm/TargetParser/Host.h>
+#include <sys/auxv.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include <array>
 #include <mutex>
 #include <set>
 
@@ -24,12 +27,31 @@
 namespace qj::host {
 namespace {
 
+#ifdef __aarch64__
+constexpr std::array kOptions{"quantjit", kArmOption};
+
+// LLVM's own detection knows nothing of dot products. What a model implies is overruled where a kernel might use it,
+// since Linux or a hypervisor may have turned it off.
+llvm::StringMap<bool> detect_features() {
+  const auto has = [](unsigned long capability) { return (getauxval(AT_HWCAP) & capability) != 0; };
+  return {{"neon", has(HWCAP_ASIMD)},
+          {"fullfp16", has(HWCAP_ASIMDHP)},
+          {"dotprod", has(HWCAP_ASIMDDP)},
+          {"sha3", has(HWCAP_SHA3)},
+          {"sve", false},
+          {"sme", false}};
+}
+#else
+constexpr std::array kOptions{"quantjit"};
+
+llvm::StringMap<bool> detect_features() { return llvm::sys::getHostCPUFeatures(); }
+#endif
+
 /// "+name" or "-name". Never destroyed, since kernels may be prepared while the process exits.
 const std::set<std::string>& host_features() {
   static const auto* const features = [] {
     auto* all = new std::set<std::string>;
-    for (const auto& feature : llvm::sys::getHostCPUFeatures())
-      all->insert((feature.second ? "+" : "-") + feature.first().str());
+    for (const auto& feature : detect_features()) all->insert((feature.second ? "+" : "-") + feature.first().str());
     return all;
   }();
   return *features;
@@ -68,6 +90,8 @@ Target this_machine() {
 std::unique_ptr<llvm::TargetMachine> target_machine(const Target& target) {
   static std::once_flag registered;
   std::call_once(registered, [] {
+    // This copy of LLVM is ours alone.
+    if (kOptions.size() > 1) llvm::cl::ParseCommandLineOptions(kOptions.size(), kOptions.data());
     llvm::InitializeNativeTarget();
     llvm::InitializeNativeTargetAsmPrinter();
   });
@@ -135,7 +159,8 @@ Recipe make_recipe(const Target& target, const Program& program) {
           .target = target.name,
           .source = program.write(),
           .extension = "ll",
-          .context = fmt::format("{} {} {}", llvm::sys::getProcessTriple(), target.cpu, target.features),
+          .context = fmt::format("{} {} {} {}", llvm::sys::getProcessTriple(), target.cpu, target.features,
+                                 fmt::join(kOptions, " ")),
           .compiler = compiler_name(),
           .compile = [target](const std::string& source) { return compile(target, source); }};
 }

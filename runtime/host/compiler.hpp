@@ -14,6 +14,10 @@ namespace qj::host {
 
 inline constexpr std::string_view kThisMachine = "cpu";
 
+/// LLVM's scheduler for Arm moves loads so far ahead that tiles spill. Kernels are written in an order that fits the
+/// registers, and the cores reorder the rest.
+inline constexpr const char* kArmOption = "-enable-misched=false";
+
 struct Target {
   std::string name;
   const Isa* isa;

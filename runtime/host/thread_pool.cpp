@@ -21,8 +21,10 @@ bool spin_until(Condition is_done) {
   const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
   while (!is_done()) {
     if (std::chrono::steady_clock::now() > deadline) return false;
-#ifdef __x86_64__
+#if defined(__x86_64__)
     __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    asm volatile("isb");  // unlike yield, it takes some time
 #endif
   }
   return true;

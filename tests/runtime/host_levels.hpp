@@ -5,6 +5,7 @@
 
 #include <array>
 #include <memory>
+#include <memory_resource>
 #include <quantjit/quantjit.hpp>
 #include <string>
 #include <vector>
@@ -18,7 +19,8 @@
 
 namespace qj::host {
 
-using Bytes = std::vector<std::byte>;
+/// From the default resource, which host_arm.cpp shares with an emulator.
+using Bytes = std::pmr::vector<std::byte>;
 
 inline std::shared_ptr<Library> library_for(std::string_view target, const char* threads = "1") {
   static const test::ScratchFolder cache;

@@ -37,8 +37,10 @@ TEST_CASE("Tiles compile for every quantized format", "[host][tiles]") {
     const Plan plan = choose_plan(problem, *target.isa, 512, {}, "");
     REQUIRE(plan.text() == kTiles);
     const Recipe recipe = make_recipe(target, multiply_program(problem, *target.isa, plan));
-    // The encoding of tilerelease, which every kernel must end with.
-    CHECK(recipe.compile(recipe.source).find("\xC4\xE2\x78\x49\xC0") != std::string::npos);
+    const std::string object = recipe.compile(recipe.source);
+    // The encodings of tilerelease, and of sttilecfg and ldtilecfg on the stack, which keep the caller's configuration.
+    for (const char* code : {"\xC4\xE2\x78\x49\xC0", "\xC4\xE2\x79\x49\x84\x24", "\xC4\xE2\x78\x49\x84\x24"})
+      CHECK(object.find(code) != std::string::npos);
   }
   // Prewarming covers the plans of every token count.
   std::vector<std::string> names;
