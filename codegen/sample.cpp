@@ -185,7 +185,8 @@ class Sampler {
     if (code.plus) {
       const Range plus = range(format, *code.plus);
       const auto evenly = [&](int i) { return plus.low + (plus.high - plus.low) * (i + 0.5) / kChoices; };
-      spread = std::hypot(spread, add(format, code.plus->field, nearest(meanings(format, *code.plus), 0, evenly)));
+      // With two arguments, hypot needs glibc 2.35.
+      spread = std::hypot(spread, add(format, code.plus->field, nearest(meanings(format, *code.plus), 0, evenly)), 0.0);
     }
     return add(format, code.field, uniform(format.field(code.field), spread));
   }

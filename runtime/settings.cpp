@@ -85,6 +85,8 @@ constexpr std::array kSettings{
             "The NVRTC library to use, in place of searching for one"},
     Setting{"QUANTJIT_CUBLAS", &Settings::cublas, "a file or folder", kNone,
             "The cuBLAS library to use, in place of searching for one"},
+    Setting{"QUANTJIT_CUDA_SEARCH", &Settings::cuda_search, "folders separated by colons", kNone,
+            "Where the search for NVRTC and cuBLAS begins"},
     Setting{"QUANTJIT_THREADS", Count{&Settings::threads, 1, kMaxThreads}, "1 to 1024",
             "the processors that affinity and cgroups allow", "Threads for compiling and for CPU kernels",
             default_threads},

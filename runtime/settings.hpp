@@ -42,6 +42,7 @@ struct Settings : Preferences, PrefillRules {
   bool no_compile = false;
   std::filesystem::path nvrtc;   // the library, or a folder that holds it
   std::filesystem::path cublas;  // likewise
+  std::vector<std::filesystem::path> cuda_search;
   int threads = 1;
   std::string target;  // a backend compiles for it if it is one of that backend's target names
   std::string card;    // a GPU's model name

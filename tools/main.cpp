@@ -3,12 +3,17 @@
 #include <cerrno>
 #include <cstdio>
 #include <exception>
+#include <initializer_list>
 #include <new>
 #include <string>
+#include <string_view>
 #include <system_error>
 #include <vector>
 
 #include "tools/commands/commands.hpp"
+#include "tools/completion/complete.hpp"
+#include "tools/completion/placeholders.hpp"
+#include "tools/completion/shells.hpp"
 #include "tools/options.hpp"
 
 namespace qj::tools {
@@ -24,30 +29,69 @@ constexpr const char* kScalesHelp = "The layout of MXFP8's scales: linear or 128
 constexpr const char* kTypeHelp = "f32, f16, bf16 or mxfp8 (default: f32)";
 constexpr const char* kActivationHelp = "Gate the matmul with swiglu, geglu or swiglu-clamped";
 
-template <class Parse>
-auto parse_option(const std::string& name, const std::string& text, Parse parse) {
-  try {
+/// A kind of value: what stands for it in --help, which also tells completion what to offer, and how it is read.
+template <class T>
+struct Kind {
+  const char* placeholder;
+  T (*parse)(const std::string&);
+
+  [[nodiscard]] T read(const std::string& option, const std::string& text) const try {
     return parse(text);
   } catch (const std::invalid_argument& error) {
-    throw CLI::ValidationError(name, error.what());
+    throw CLI::ValidationError(option, error.what());
   }
-}
+};
 
-/// An option with one value, which `parse` reads.
-template <class T, class Parse>
-CLI::Option* add_value(CLI::App& app, const std::string& name, T& value, Parse parse, const std::string& help) {
-  const auto set = [&value, name, parse](const std::string& text) { value = parse_option(name, text, parse); };
-  return app.add_option_function<std::string>(name, set, help);
+constexpr Kind<qj_format> kFormat{placeholder::kFormat, parse_format};
+constexpr Kind<qj_type> kType{placeholder::kType, parse_type};
+constexpr Kind<Types> kTypes{placeholder::kTypes, parse_types};
+constexpr Kind<qj_layout> kLayout{placeholder::kLayout, parse_layout};
+constexpr Kind<qj_scale_layout> kScales{placeholder::kScales, parse_scale_layout};
+constexpr Kind<ScaleLayouts> kScalesBySide{placeholder::kScalesBySide, parse_scale_layouts};
+constexpr Kind<qj_operation> kOperation{placeholder::kOperation, parse_operation};
+constexpr Kind<qj_activation> kActivation{placeholder::kActivation, parse_activation};
+constexpr Kind<qj_code_form> kCode{placeholder::kCode, parse_code_form};
+constexpr Kind<std::int64_t> kTokens{"M", parse_tokens};
+constexpr Kind<Shape> kShape{"KxN[xEXPERTSxTOPK]", parse_shape};
+constexpr Kind<Sibling> kSibling{"FORMAT:N", parse_sibling};
+constexpr Kind<qj_clamp> kClamp{"LIMIT,ALPHA,OFFSET", parse_clamp};
+
+/// An option with one value.
+template <class T, class Parsed>
+CLI::Option* add_value(CLI::App& app, const std::string& name, T& value, Kind<Parsed> kind, const std::string& help) {
+  const auto set = [&value, name, kind](const std::string& text) { value = kind.read(name, text); };
+  return app.add_option_function<std::string>(name, set, help)->type_name(kind.placeholder);
 }
 
 /// An option that may repeat, and takes a list with commas. It leaves the next word alone, which may be the model.
-template <class T, class Parse>
-CLI::Option* add_list(CLI::App& app, const std::string& name, std::vector<T>& values, Parse parse,
+template <class T, class Parsed>
+CLI::Option* add_list(CLI::App& app, const std::string& name, std::vector<T>& values, Kind<Parsed> kind,
                       const std::string& help) {
-  const auto add = [&values, name, parse](const std::vector<std::string>& texts) {
-    for (const std::string& text : texts) values.push_back(parse_option(name, text, parse));
+  const auto add = [&values, name, kind](const std::vector<std::string>& texts) {
+    for (const std::string& text : texts) values.push_back(kind.read(name, text));
   };
-  return app.add_option_function<std::vector<std::string>>(name, add, help)->delimiter(',')->allow_extra_args(false);
+  return app.add_option_function<std::vector<std::string>>(name, add, help)
+      ->delimiter(',')
+      ->allow_extra_args(false)
+      ->type_name(placeholder::list_of(kind.placeholder));
+}
+
+template <class Paths>
+CLI::Option* add_file(CLI::App& app, const std::string& name, Paths& paths, const std::string& help) {
+  return app.add_option(name, paths, help)->type_name(placeholder::kFile);
+}
+
+struct Example {
+  std::string purpose;
+  std::string arguments;
+};
+
+/// They end the command's --help, and a test runs them all.
+void add_examples(CLI::App& command, std::initializer_list<Example> examples) {
+  std::string text = "Examples:";
+  for (const auto& [purpose, arguments] : examples)
+    text.append("\n  # ").append(purpose).append("\n  quantjit ").append(arguments);
+  command.footer(text);
 }
 
 void add_threads(CLI::App& app, int& threads) {
@@ -55,7 +99,8 @@ void add_threads(CLI::App& app, int& threads) {
 }
 
 void add_device(CLI::App& app, DeviceOptions& device) {
-  app.add_option("--device", device.name, "cpu or cuda:N (default: the first GPU, or else the CPU)");
+  app.add_option("--device", device.name, "cpu or cuda:N (default: the first GPU, or else the CPU)")
+      ->type_name(placeholder::kDevice);
   add_threads(app, device.threads);
 }
 
@@ -70,40 +115,38 @@ CLI::Option* add_fused_weight(CLI::App& app, Form& form) {
 
 /// The options that a model would settle by itself.
 std::vector<CLI::Option*> add_form(CLI::App& app, Form& form, std::vector<Sibling>& siblings) {
-  return {add_fused_weight(app, form),
-          add_value(app, "--up-format", form.up_format, parse_format, "The up weight's format, if not the gate's")
-              ->needs("--activation")
-              ->excludes("--fused-weight"),
-          app.add_flag("--per-slot", form.per_slot, "With experts: the input has a row for each slot"),
-          app.add_flag("--combine", form.combine, "With experts: add up each token's slots, weighted"),
-          add_list(app, "--siblings", siblings, parse_sibling,
-                   "Further weights on the same input, such as Q4_K:1024,Q6_K:1024")
-              ->type_name("FORMAT:N,...")
-              ->excludes("--activation")};
+  return {
+      add_fused_weight(app, form),
+      add_value(app, "--up-format", form.up_format, kFormat, "The up weight's format, if not the gate's")
+          ->needs("--activation")
+          ->excludes("--fused-weight"),
+      app.add_flag("--per-slot", form.per_slot, "With experts: the input has a row for each slot"),
+      app.add_flag("--combine", form.combine, "With experts: add up each token's slots, weighted"),
+      add_list(app, "--siblings", siblings, kSibling, "Further weights on the same input, such as Q4_K:1024,Q6_K:1024")
+          ->excludes("--activation")};
 }
 
 void add_matrices(CLI::App& app, Selection& selection) {
-  CLI::Option* const model = app.add_option("model", selection.model, kModelHelp);
+  CLI::Option* const model = add_file(app, "model", selection.model, kModelHelp);
   app.add_option("--tensor", selection.tensors, "Only the model's tensors that match, such as 'blk.0.*'; may repeat")
+      ->type_name(placeholder::kTensor)
       ->allow_extra_args(false)
       ->needs(model);
-  add_list(app, "--format", selection.formats, parse_format, "Weight formats, such as Q4_K,Q8_0")->type_name("F,F");
-  add_list(app, "--shape", selection.shapes, parse_shape, kShapeHelp)->type_name("KxN[xEXPERTSxTOPK],...");
-  add_list(app, "--activation", selection.activations, parse_activation, kActivationHelp)->type_name("A,A");
+  add_list(app, "--format", selection.formats, kFormat, "Weight formats, such as Q4_K,Q8_0");
+  add_list(app, "--shape", selection.shapes, kShape, kShapeHelp);
+  add_list(app, "--activation", selection.activations, kActivation, kActivationHelp);
   for (CLI::Option* option : add_form(app, selection.form, selection.siblings)) option->excludes(model);
-  add_list(app, "--types", selection.types, parse_types, "f32, f16, bf16, mxfp8, or INPUT:OUTPUT (default: f32)")
-      ->type_name("T,T");
-  add_list(app, "--scales", selection.scale_layouts, parse_scale_layout, kScalesHelp)->type_name("L,L");
-  add_list(app, "--operation", selection.operations, parse_operation, kOperationHelp)->type_name("O,O");
-  add_list(app, "--layout", selection.layouts, parse_layout, "packed or unpacked weights (default: packed)")
-      ->type_name("L,L");
+  add_list(app, "--types", selection.types, kTypes, "f32, f16, bf16, mxfp8, or INPUT:OUTPUT (default: f32)");
+  add_list(app, "--scales", selection.scale_layouts, kScales, kScalesHelp);
+  add_list(app, "--operation", selection.operations, kOperation, kOperationHelp);
+  add_list(app, "--layout", selection.layouts, kLayout, "packed or unpacked weights (default: packed)");
   app.add_flag_callback(
       "--unpacked", [&selection] { selection.layouts.push_back(QJ_UNPACKED); }, "The same as --layout unpacked");
 }
 
 void add_cases(CLI::App& app, Selection& selection) {
   add_matrices(app, selection);
-  add_list(app, "--tokens", selection.tokens, parse_tokens, "Token counts")->type_name("M,M");
+  add_list(app, "--tokens", selection.tokens, kTokens, "Token counts");
   app.add_option("--plan", selection.plans, "Use this plan, or the best that has these words; may repeat")
       ->allow_extra_args(false);
   app.add_option("--candidates", selection.candidates, "Use the planner's N best plans for each case")
@@ -114,7 +157,10 @@ void add_cases(CLI::App& app, Selection& selection) {
 
 CLI::Option* add_targets(CLI::App& app, const std::string& name, std::vector<std::string>& targets,
                          const std::string& help) {
-  return app.add_option(name, targets, help)->delimiter(',')->allow_extra_args(false)->type_name("TARGET");
+  return app.add_option(name, targets, help)
+      ->delimiter(',')
+      ->allow_extra_args(false)
+      ->type_name(placeholder::list_of(placeholder::kTarget));
 }
 
 void add_device_or_prewarm(CLI::App& app, DeviceOptions& device, std::vector<std::string>& targets) {
@@ -134,11 +180,12 @@ std::pair<CLI::App&, Options&> add_command(CLI::App& parent, const std::string& 
 void define_info(CLI::App& app) {
   auto [command, options] = add_command(app, "info", "Describe this machine, or a model", info);
   CLI::Option* const model =
-      command.add_option("model", options.model, "A GGUF or safetensors file, to list and fit to each GPU");
-  add_value(command, "--tokens", options.tokens, parse_tokens, "The most tokens in one matmul (default: 512)")
-      ->type_name("M")
-      ->needs(model);
+      add_file(command, "model", options.model, "A GGUF or safetensors file, to list and fit to each GPU");
+  add_value(command, "--tokens", options.tokens, kTokens, "The most tokens in one matmul (default: 512)")->needs(model);
   command.add_flag("--json", options.json, "Print JSON");
+  add_examples(command,
+               {{"Devices, compilers, the cache and the settings", "info"},
+                {"Whether a model fits each GPU, with batches of 2048 tokens", "info model.gguf --tokens 2048"}});
 }
 
 void define_prewarm(CLI::App& app) {
@@ -149,72 +196,85 @@ void define_prewarm(CLI::App& app) {
   add_threads(command, options.threads);
   command.add_flag("--check", options.check_only, "Compile nothing, and fail if a kernel is missing");
   command.add_flag("--json", options.json, "Print JSON");
+  add_examples(command, {{"For this machine, with f32 and bf16 activations", "prewarm model.gguf --types f32,bf16"},
+                         {"Fail unless all of that is cached", "prewarm model.gguf --types f32,bf16 --check"},
+                         {"For an RTX 30 card elsewhere, with no model",
+                          "prewarm --format Q8_0 --shape 4096x4096 --target sm_86"}});
 }
 
 void define_run(CLI::App& app) {
   auto [command, options] = add_command(app, "run", "Multiply activations by a tensor of a model", run);
-  command.add_option("model", options.model, kModelHelp)->required();
+  add_file(command, "model", options.model, kModelHelp)->required();
   command.add_option("tensor", options.tensors, "Such as blk.0.ffn_up.weight; several share the input, in one call")
+      ->type_name(placeholder::kTensor)
       ->required();
-  command.add_option("--input", options.input, "A .npy file of floats, of shape (..., K)")->required();
-  command
-      .add_option("--output", options.outputs,
-                  "The .npy file to write, once for each tensor: float32, of shape (..., N)")
+  add_file(command, "--input", options.input, "A .npy file of floats, of shape (..., K)")->required();
+  add_file(command, "--output", options.outputs,
+           "The .npy file to write, once for each tensor: float32, of shape (..., N)")
       ->allow_extra_args(false)
       ->required();
-  command.add_option("--input-scales", options.input_scales, "A .npy file of scales: the input is then MXFP8's codes");
-  command
-      .add_option("--output-scales", options.output_scales,
-                  "The .npy file for scales, likewise: the output is then MXFP8's codes")
+  add_file(command, "--input-scales", options.input_scales, "A .npy file of scales: the input is then MXFP8's codes");
+  add_file(command, "--output-scales", options.output_scales,
+           "The .npy file for scales, likewise: the output is then MXFP8's codes")
       ->allow_extra_args(false);
-  add_value(command, "--input-type", options.input_type, parse_type,
+  add_value(command, "--input-type", options.input_type, kType,
             "Round floats to f16 or bf16 first, or quantize them to mxfp8");
-  add_value(command, "--output-type", options.output_type, parse_type, kTypeHelp);
-  add_value(command, "--scales", options.scale_layouts, parse_scale_layouts,
+  add_value(command, "--output-type", options.output_type, kType, kTypeHelp);
+  add_value(command, "--scales", options.scale_layouts, kScalesBySide,
             "The layout of MXFP8's scales: linear, 128x4, or INPUT:OUTPUT (default: linear)");
   CLI::Option* const activation =
-      add_value(command, "--activation", options.form.activation, parse_activation, kActivationHelp);
+      add_value(command, "--activation", options.form.activation, kActivation, kActivationHelp);
   add_fused_weight(command, options.form);
   command.add_option("--up", options.up, "The up tensor; the first is then the gate")
+      ->type_name(placeholder::kTensor)
       ->needs(activation)
       ->excludes("--fused-weight");
-  add_value(command, "--clamp", options.clamp, parse_clamp, "For swiglu-clamped (default: 7,1.702,1)")
-      ->type_name("LIMIT,ALPHA,OFFSET");
-  command.add_option("--experts", options.experts, "A .npy file of each token's expert ids, of shape (..., top_k)");
-  command
-      .add_option("--slot-weights", options.slot_weights,
-                  "A .npy file of the ids' shape: add up each token's slots with these weights")
+  add_value(command, "--clamp", options.clamp, kClamp, "For swiglu-clamped (default: 7,1.702,1)");
+  add_file(command, "--experts", options.experts, "A .npy file of each token's expert ids, of shape (..., top_k)");
+  add_file(command, "--slot-weights", options.slot_weights,
+           "A .npy file of the ids' shape: add up each token's slots with these weights")
       ->needs("--experts");
   command.add_flag("--bias", options.bias, "Add its bias to the product with each tensor that has one");
   add_device(command, options.device);
   add_unpacked(command, options.layout);
+  add_examples(command, {{"One matmul", "run model.gguf blk.0.ffn_up.weight --input x.npy --output y.npy"},
+                         {"Gate and up in one call",
+                          "run model.gguf blk.0.ffn_gate.weight --up blk.0.ffn_up.weight --activation swiglu --input "
+                          "x.npy --output y.npy"}});
 }
 
 void define_quantize(CLI::App& app) {
   auto [command, options] = add_command(app, "quantize", "Quantize activations to MXFP8", quantize);
-  command.add_option("--input", options.input, "A .npy file of floats, of shape (..., K)")->required();
-  command.add_option("--output", options.output, "The .npy file for the codes: uint8, of that shape")->required();
-  command.add_option("--output-scales", options.output_scales, "The .npy file for their scales")->required();
-  add_value(command, "--scales", options.scale_layout, parse_scale_layout, kScalesHelp);
+  add_file(command, "--input", options.input, "A .npy file of floats, of shape (..., K)")->required();
+  add_file(command, "--output", options.output, "The .npy file for the codes: uint8, of that shape")->required();
+  add_file(command, "--output-scales", options.output_scales, "The .npy file for their scales")->required();
+  add_value(command, "--scales", options.scale_layout, kScales, kScalesHelp);
   add_device(command, options.device);
+  add_examples(command, {{"Codes, and scales in tiles",
+                          "quantize --input x.npy --output codes.npy --output-scales scales.npy --scales 128x4"}});
 }
 
 void define_emit(CLI::App& app) {
   auto [command, options] = add_command(app, "emit", "Print the code of one kernel", emit);
-  add_value(command, "--format", options.format, parse_format, "The weight format; quantize needs none");
-  add_value(command, "--shape", options.shape, parse_shape, kShapeHelp)->type_name("KxN[xEXPERTSxTOPK]")->required();
-  add_value(command, "--activation", options.form.activation, parse_activation, kActivationHelp);
+  add_value(command, "--format", options.format, kFormat, "The weight format; quantize needs none");
+  add_value(command, "--shape", options.shape, kShape, kShapeHelp)->required();
+  add_value(command, "--activation", options.form.activation, kActivation, kActivationHelp);
   add_form(command, options.form, options.siblings);
-  add_value(command, "--tokens", options.tokens, parse_tokens, "The token count (default: 1)")->type_name("M");
-  command.add_option("--target", options.target, "Such as sm_90a or cpu (default: the first GPU, or else the CPU)");
-  add_value(command, "--as", options.code, parse_code_form, "source, ptx or cubin for a GPU; llvm-ir for a CPU");
-  add_value(command, "--input-type", options.input, parse_type,
+  add_value(command, "--tokens", options.tokens, kTokens, "The token count (default: 1)");
+  command.add_option("--target", options.target, "Such as sm_90a or cpu (default: the first GPU, or else the CPU)")
+      ->type_name(placeholder::kTarget);
+  add_value(command, "--as", options.code, kCode, "source, ptx or cubin for a GPU; llvm-ir for a CPU");
+  add_value(command, "--input-type", options.input, kType,
             "f32, f16, bf16 or mxfp8 (default: f32, or mxfp8 for MXFP8 weights)");
-  add_value(command, "--output-type", options.output, parse_type, kTypeHelp);
-  add_value(command, "--scales", options.scale_layout, parse_scale_layout, kScalesHelp);
-  add_value(command, "--operation", options.operation, parse_operation, kOperationHelp);
+  add_value(command, "--output-type", options.output, kType, kTypeHelp);
+  add_value(command, "--scales", options.scale_layout, kScales, kScalesHelp);
+  add_value(command, "--operation", options.operation, kOperation, kOperationHelp);
   command.add_option("--plan", options.plan, "Use this plan, or the best that has these words");
   add_unpacked(command, options.layout);
+  add_examples(command,
+               {{"The CUDA source that an H100 gets for 512 tokens",
+                 "emit --format Q4_K --shape 4096x12288 --tokens 512 --target sm_90a"},
+                {"The LLVM IR for this CPU", "emit --format Q6_K --shape 4096x4096 --target cpu --as llvm-ir"}});
 }
 
 void define_bench(CLI::App& app) {
@@ -226,7 +286,7 @@ void define_bench(CLI::App& app) {
   for (const char* other :
        {"model", "--operation", "--per-slot", "--combine", "--siblings", "--candidates", "--families"})
     block->excludes(other);
-  add_value(command, "--hidden-type", options.hidden_type, parse_type,
+  add_value(command, "--hidden-type", options.hidden_type, kType,
             "The type between a block's matmuls (default: the input's)")
       ->needs(block);
   command.add_flag("--between", options.between, "Also time with an unrelated kernel after each call");
@@ -244,6 +304,9 @@ void define_bench(CLI::App& app) {
       ->type_name("FRACTION")
       ->needs(host_experts);
   command.add_flag("--csv", options.csv, "Print CSV");
+  add_examples(command,
+               {{"One shape, at 1 and 8 tokens", "bench --format Q4_K --shape 4096x4096 --tokens 1,8"},
+                {"One tensor of a model, as CSV", "bench model.gguf --tensor blk.0.ffn_down.weight --tokens 1 --csv"}});
 }
 
 void define_check(CLI::App& app) {
@@ -255,17 +318,22 @@ void define_check(CLI::App& app) {
       ->type_name("SECONDS");
   command.add_flag("--verbose", options.verbose, "Print a row for each case");
   command.add_flag("--csv", options.csv, "Print a row for each case, as CSV");
+  add_examples(command,
+               {{"A model's first layer, on its own weights", "check model.gguf --tensor 'blk.0.*'"},
+                {"Every kernel family on one shape", "check --format Q4_K --shape 1024x256 --families --verbose"}});
 }
 
 void define_cache(CLI::App& app) {
   CLI::App& group = *app.add_subcommand("cache", "Look after the kernel cache")->require_subcommand(1);
-  const auto add = [&](const std::string& name, qj_cache_action action, const std::string& help) {
+  const auto add = [&](const std::string& name, qj_cache_action action, const std::string& help,
+                       const Example& example) {
     auto added = add_command(group, name, help, cache);
     auto& [command, options] = added;
     options.action = action;
+    add_examples(command, {example});
     command.add_flag("--json", options.json, "Print JSON");
     if (action == QJ_CACHE_EXPORT || action == QJ_CACHE_IMPORT)
-      command.add_option("archive", options.archive, "The archive file")->required();
+      add_file(command, "archive", options.archive, "The archive file")->required();
     if (action == QJ_CACHE_PRUNE) {
       command.add_option("--keep", options.keep_bytes, "The size to leave, such as 500M or 0 (default: the size cap)")
           ->transform(CLI::AsSizeValue(false))
@@ -273,16 +341,31 @@ void define_cache(CLI::App& app) {
           ->type_name("SIZE");
     }
   };
-  add("list", QJ_CACHE_LIST, "List the cached kernels");
-  add("verify", QJ_CACHE_VERIFY, "Check every entry, and fail if one is damaged");
-  add("prune", QJ_CACHE_PRUNE, "Delete the least recently used entries");
-  add("export", QJ_CACHE_EXPORT, "Write the cache to an archive");
-  add("import", QJ_CACHE_IMPORT, "Add an archive's entries to the cache");
+  add("list", QJ_CACHE_LIST, "List the cached kernels", {"Every entry, for a script", "cache list --json"});
+  add("verify", QJ_CACHE_VERIFY, "Check every entry, and fail if one is damaged",
+      {"After copying a cache", "cache verify"});
+  add("prune", QJ_CACHE_PRUNE, "Delete the least recently used entries", {"Leave 200 MiB", "cache prune --keep 200M"});
+  add("export", QJ_CACHE_EXPORT, "Write the cache to an archive",
+      {"On the machine that prewarmed", "cache export kernels.qjk"});
+  add("import", QJ_CACHE_IMPORT, "Add an archive's entries to the cache",
+      {"On one that is to run the kernels", "cache import kernels.qjk"});
+  add_examples(group, {{"What is cached", "cache list"}, {"Empty the cache", "cache prune --keep 0"}});
 }
 
 void define_sample(CLI::App& app) {
   auto [command, path] = add_command(app, "sample", "Write a small model of made-up weights", sample);
-  command.add_option("output", path, "The GGUF file to write")->required();
+  add_file(command, "output", path, "The GGUF file to write")->required();
+  add_examples(command, {{"A model for trying the other commands", "sample sample.gguf"}});
+}
+
+void define_completion(CLI::App& app) {
+  auto [command, shell] = add_command(app, "completion", "Print a shell's completion script", print_completion_script);
+  command.add_option("shell", shell, "bash, zsh or fish")
+      ->check(CLI::IsMember(shell_names()).description(""))
+      ->type_name(placeholder::kShell)
+      ->required();
+  add_examples(command, {{"For ~/.bashrc, inside eval \"$(...)\"", "completion bash"},
+                         {"For ~/.config/fish/completions/quantjit.fish", "completion fish"}});
 }
 
 /// A script's unset variable must not pass for an option that was left out: `check "$MODEL"` would check no model.
@@ -298,8 +381,12 @@ int dispatch(int argc, char** argv) {
   app.set_version_flag("--version", qj_version());
   app.require_subcommand(0, 1);
   for (const auto define : {define_info, define_prewarm, define_run, define_quantize, define_emit, define_bench,
-                            define_check, define_cache, define_sample})
+                            define_check, define_cache, define_sample, define_completion})
     define(app);
+  add_examples(app, {{"Write a model to try things on", "sample sample.gguf"},
+                     {"Compile a model's kernels, so that its first run need not", "prewarm model.gguf"},
+                     {"Each command has examples of its own", "run --help"}});
+  if (argc > 2 && argv[1] == kCompleteCommand) return complete(app, {argv + 2, argv + argc});
   refuse_empty_values(app);
   try {
     app.parse(argc, argv);

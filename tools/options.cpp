@@ -55,12 +55,14 @@ Pair parse_sides(const std::string& text, auto parse) {
 
 }  // namespace
 
-qj_format parse_format(const std::string& text) {
-  const std::vector<qj_format_info> formats = quantjit::formats();
+std::vector<std::string_view> format_names() {
   std::vector<std::string_view> names;
-  names.reserve(formats.size());
-  for (const qj_format_info& format : formats) names.emplace_back(format.name);
-  return formats[parse_name<std::size_t>(text, names)].id;
+  for (const qj_format_info& format : quantjit::formats()) names.emplace_back(format.name);
+  return names;
+}
+
+qj_format parse_format(const std::string& text) {
+  return quantjit::formats()[parse_name<std::size_t>(text, format_names())].id;
 }
 
 Shape parse_shape(const std::string& text) {
@@ -96,9 +98,7 @@ qj_scale_layout parse_scale_layout(const std::string& text) {
 qj_operation parse_operation(const std::string& text) { return parse_name<qj_operation>(text, kOperationNames); }
 qj_activation parse_activation(const std::string& text) { return parse_name<qj_activation>(text, kActivationNames); }
 
-qj_code_form parse_code_form(const std::string& text) {
-  return parse_name<qj_code_form>(text, std::array<std::string_view, 4>{"source", "ptx", "cubin", "llvm-ir"});
-}
+qj_code_form parse_code_form(const std::string& text) { return parse_name<qj_code_form>(text, kCodeFormNames); }
 
 std::int64_t parse_tokens(const std::string& text) {
   if (const std::int64_t tokens = parse_extent(text)) return tokens;

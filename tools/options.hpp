@@ -1,13 +1,19 @@
 // Reads the values of the command's options.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <quantjit/quantjit.hpp>
 #include <string>
+#include <string_view>
+#include <vector>
 
 #include "tools/workload/projection.hpp"
 
 namespace qj::tools {
+
+inline constexpr std::array<std::string_view, 4> kCodeFormNames{"source", "ptx", "cubin", "llvm-ir"};
+std::vector<std::string_view> format_names();
 
 /// Each throws std::invalid_argument with the accepted forms. Case is ignored.
 qj_format parse_format(const std::string& text);

@@ -21,7 +21,7 @@ namespace {
 CUdeviceptr address_of(const void* memory) { return reinterpret_cast<CUdeviceptr>(memory); }
 
 NvrtcFacts describe_nvrtc(const Settings& settings, const Nvrtc::Needs& needs) try {
-  const auto nvrtc = Nvrtc::find(settings.nvrtc, needs);
+  const auto nvrtc = Nvrtc::find(settings, needs);
   return {.version = nvrtc->version(), .problem = {}, .path = nvrtc->path()};
 } catch (const Error& error) {
   return {.version = {}, .problem = error.what(), .path = {}};

@@ -102,7 +102,7 @@ Choice choose_target(const Settings& settings, const Hardware& hardware, int dri
                             why_unfit({&architectures().front(), true}, hardware)));
   std::string why_not_best;
   for (const CodeTarget& code : candidates) try {
-      Nvrtc::find(settings.nvrtc, code.needs(driver));
+      Nvrtc::find(settings, code.needs(driver));
       if (why_not_best.empty()) return choose(code);
       return choose(code, fmt::format("{} runs {} in place of {}, for which there is {}", card, code.name(),
                                       candidates.front().name(), why_not_best));

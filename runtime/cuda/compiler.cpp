@@ -34,7 +34,7 @@ Compiler::Compiler(Library& library, CodeTarget target, int required_driver)
       context_(fmt::format("{} headers={}", fmt::join(options_for(target), " "), digest_of_headers())) {
   // Prewarming prefers the NVRTC that this machine's own GPU would use, so that preparing finds its entries.
   for (const int driver : {driver_version(), required_driver}) try {
-      nvrtc_ = Nvrtc::find(library.settings().nvrtc, target.needs(driver));
+      nvrtc_ = Nvrtc::find(library.settings(), target.needs(driver));
       library.log().debug(
           fmt::format("using NVRTC {} from {} for {}", nvrtc_->version(), nvrtc_->path().string(), target.name()));
       return;

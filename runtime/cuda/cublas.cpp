@@ -38,6 +38,7 @@ const Cublas* find(const Gpu& gpu) {
                       .wheel = "cublas",
                       .variable = "QUANTJIT_CUBLAS",
                       .setting = gpu.library().settings().cublas,
+                      .first = gpu.library().settings().cuda_search,
                       .if_missing = QJ_UNSUPPORTED,
                       .needs_12 = needs_12,
                       .skips_13 = needs_12};

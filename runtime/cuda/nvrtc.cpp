@@ -23,14 +23,15 @@ int capability_of(const Architecture& architecture) { return architecture.major 
 
 }  // namespace
 
-std::shared_ptr<const Nvrtc> Nvrtc::find(const fs::path& setting, const Needs& needs) {
+std::shared_ptr<const Nvrtc> Nvrtc::find(const Settings& settings, const Needs& needs) {
   const Search search{
       .name = "NVRTC",
       .stem = "libnvrtc",
       .package = "nvidia-cuda-nvrtc",
       .wheel = "cuda_nvrtc",
       .variable = "QUANTJIT_NVRTC",
-      .setting = setting,
+      .setting = settings.nvrtc,
+      .first = settings.cuda_search,
       .if_missing = QJ_NOT_CACHED,
       .needs_12 = needs_cuda_12(needs.architecture != nullptr ? capability_of(*needs.architecture) : 0, needs.driver),
       .condition =

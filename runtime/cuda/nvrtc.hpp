@@ -10,6 +10,7 @@
 
 #include "codegen/cuda/target.hpp"
 #include "platform/shared_library.hpp"
+#include "runtime/settings.hpp"
 
 namespace qj::cuda {
 
@@ -27,9 +28,9 @@ class Nvrtc {
     std::string log;  // warnings, and the assembler's report of registers and spills
   };
 
-  /// The first that meets the needs. A `setting` that is not empty is the only place searched.
+  /// The first that meets the needs. If the settings name one, no other place is searched.
   /// Throws QJ_NOT_CACHED, saying where it looked and what was wrong with each that it found.
-  static std::shared_ptr<const Nvrtc> find(const std::filesystem::path& setting, const Needs& needs);
+  static std::shared_ptr<const Nvrtc> find(const Settings& settings, const Needs& needs);
 
   /// Throws std::runtime_error if the file is not a whole NVRTC of a version that can compile our kernels.
   explicit Nvrtc(const std::string& file);

@@ -10,6 +10,7 @@
 #include <stdexcept>
 #include <vector>
 
+#include "platform/own_folder.hpp"
 #include "platform/shared_library.hpp"
 #include "runtime/error.hpp"
 
@@ -29,9 +30,8 @@ std::vector<fs::path> usual_folders() {
   for (const fs::path& folder : fs::directory_iterator("/usr/local", ignored))
     if (folder.filename().native().starts_with("cuda-")) beside.insert(folder);
   folders.insert(folders.end(), beside.begin(), beside.end());
-#ifdef QUANTJIT_CUDA_WHEELS
-  for (const char* folder : {QUANTJIT_CUDA_WHEELS}) folders.emplace_back(folder);
-#endif
+  for (const char* name : {"nvidia", "nvidia-cu12"})
+    if (const fs::path wheels = platform::own_folder() / name; fs::exists(wheels, ignored)) folders.push_back(wheels);
   return folders;
 }
 
@@ -81,8 +81,13 @@ void open_first(const Search& search, const std::function<void(const std::string
     return std::ranges::any_of(files_in(folder, search), opens);
   };
 
-  std::string places = "the loader's path";
+  std::string places;
   if (search.setting.empty()) {
+    for (const fs::path& folder : search.first) {
+      if (any_opens_in(folder)) return;
+      places += folder.string() + ", ";
+    }
+    places += "the loader's path";
     for (const std::string& name : file_names(search))
       if (const auto file = on_loaders_path(name); file && opens(*file)) return;
     for (const fs::path& folder : usual_folders()) {

@@ -5,6 +5,7 @@
 
 #include <filesystem>
 #include <functional>
+#include <span>
 #include <string>
 
 namespace qj::cuda {
@@ -22,6 +23,7 @@ struct Search {
   const char* wheel;    // its folder among CUDA 12's wheels
   const char* variable;
   std::filesystem::path setting;  // that variable's value; unless it is empty, no other place is searched
+  std::span<const std::filesystem::path> first;  // folders to search ahead of the usual places
   qj_status if_missing;
   bool needs_12;
   bool skips_13 = false;    // without opening it to say what is wrong with it

@@ -1,30 +1,12 @@
 """The installed tree, as an outside project meets it after it has been moved."""
 
-import os
 import re
 import shlex
-import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-
-BUILD = Path(os.environ["QUANTJIT_BIN"]).parents[1]
-SOURCE = Path(__file__).parents[2]
-
-
-def run(*command: str | Path, **variables: str) -> str:
-    done = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True, timeout=300, check=False)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
-
-
-def check_example(program: Path, **variables: str) -> None:
-    pattern = r"\S+: y\[0\] = (\S+), and (?:the first weight|without experts it) is (\S+)\n"
-    found = re.fullmatch(pattern, run(program, **variables))
-    assert found
-    assert float(found[2]) != 0
-    assert float(found[1]) == pytest.approx(float(found[2]), rel=0.01)
+from outside import BUILD, SOURCE, check_cmake_project, check_example, run
 
 
 @pytest.fixture(scope="module")
@@ -40,11 +22,7 @@ def library(prefix: Path) -> Path:
 
 
 def test_examples_build_with_cmake(prefix: Path, tmp_path: Path) -> None:
-    run("cmake", "-G", "Ninja", "-S", SOURCE / "examples", "-B", tmp_path, f"-DCMAKE_PREFIX_PATH={prefix}")
-    run("cmake", "--build", tmp_path)
-    check_example(tmp_path / "matmul_c")
-    check_example(tmp_path / "matmul_cpp")
-    check_example(tmp_path / "feed_forward")
+    check_cmake_project(prefix, tmp_path, "matmul_c", "matmul_cpp", "feed_forward")
 
 
 @pytest.mark.parametrize(("compiler", "standard", "name"), [("cc", "c99", "matmul.c"), ("c++", "c++20", "matmul.cpp")])
@@ -67,10 +45,10 @@ def test_exactly_the_declared_functions_are_exported(prefix: Path, library: Path
     assert set(run("nm", "--dynamic", "--defined-only", "--just-symbols", library).split()) == declared
 
 
-def test_only_the_c_and_cpp_runtimes_are_needed(library: Path) -> None:
+def test_only_the_c_runtime_is_needed(library: Path) -> None:
     needed = set(re.findall(r"\(NEEDED\).*\[(?:lib)?([\w+]+)", run("readelf", "--dynamic", library)))
     assert "c" in needed
-    assert needed <= {"c", "m", "dl", "rt", "pthread", "ld", "gcc_s", "stdc++"}
+    assert needed <= {"c", "m", "dl", "rt", "pthread", "ld", "gcc_s"}
 
 
 LIFETIMES = """

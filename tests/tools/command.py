@@ -3,6 +3,7 @@
 import csv
 import io
 import os
+import re
 import struct
 import subprocess
 from pathlib import Path
@@ -32,6 +33,15 @@ def refusal(*args: object, status: int = 1, **settings: object) -> str:
     result = quantjit(*args, status=status, **settings)
     assert not result.stdout
     return result.stderr
+
+
+def commands(*above: str) -> list[tuple[str, ...]]:
+    """The words of a command and of all those below it, as --help lists them."""
+    listing = quantjit(*above, "--help").stdout.partition("\nSubcommands:\n")[2].partition("\n\n")[0]
+    return [
+        above,
+        *(words for name in re.findall(r"^  (\w+)", listing, re.MULTILINE) for words in commands(*above, name)),
+    ]
 
 
 def rows_of(*args: object, status: int = 0) -> list[dict[str, str]]:

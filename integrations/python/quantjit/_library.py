@@ -3,19 +3,16 @@
 import ctypes
 import functools
 import json
+import os
 from typing import Any
 
 from quantjit import _capi
-
-
-def overrides() -> dict[str, str]:
-    """Settings that take the place of the environment's."""
-    return {}
+from quantjit._nvidia import search_setting
 
 
 @functools.cache
 def handle() -> ctypes.c_void_p:
-    pairs = [(name.encode(), value.encode()) for name, value in overrides().items()]
+    pairs = [_capi.Setting(name.encode(), os.fsencode(value)) for name, value in search_setting().items()]
     settings = (_capi.Setting * len(pairs))(*pairs)
     options = _capi.LIBRARY_OPTIONS.pack(_capi.LIBRARY_OPTIONS.size, ctypes.addressof(settings), len(pairs), 0, 0, 0)
     library = ctypes.c_void_p()
