@@ -61,9 +61,18 @@ if(QJ_EMULATION_ENVIRONMENT)
 endif()
 
 file(GLOB_RECURSE scripts CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} test_*.py)
+list(FILTER scripts EXCLUDE REGEX ^python/)
 foreach(script IN LISTS scripts)
   qj_add_test(${script}
     ENVIRONMENT QUANTJIT_BIN=${CMAKE_RUNTIME_OUTPUT_DIRECTORY}/quantjit QUANTJIT_TEST_PYTHON=${QUANTJIT_TEST_PYTHON}
                 QUANTJIT_TEST_LIBRARY=$<TARGET_FILE:quantjit> QUANTJIT_TEST_SANITIZER=${sanitizer}
     COMMAND ${QUANTJIT_TEST_PYTHON} -B -m pytest -q -rs -p no:cacheprovider ${CMAKE_CURRENT_SOURCE_DIR}/${script})
 endforeach()
+
+# The Python package's tests share one process, and its children share its bytecode, since torch is slow to import.
+qj_add_test(python
+  ENVIRONMENT QUANTJIT_LIBRARY=$<TARGET_FILE:quantjit> QUANTJIT_BIN=${CMAKE_RUNTIME_OUTPUT_DIRECTORY}/quantjit
+              QUANTJIT_TEST_EMULATION=${PROJECT_BINARY_DIR}/emulation PYTHONPATH=${PROJECT_SOURCE_DIR}/integrations/python
+              PYTHONDONTWRITEBYTECODE= PYTHONPYCACHEPREFIX=${PROJECT_BINARY_DIR}/bytecode
+  COMMAND ${QUANTJIT_TEST_PYTHON} -m pytest -q -rs -p no:cacheprovider ${CMAKE_CURRENT_SOURCE_DIR}/python)
+set_tests_properties(python PROPERTIES COST 100)

@@ -18,9 +18,9 @@ except OSError as error:
 
 MATMUL, PACK, UNPACK, DEQUANTIZE, QUANTIZE = range(5)
 F32, F16, BF16, MXFP8 = range(4)
+NOT_GATED, SWIGLU, GEGLU, SWIGLU_CLAMPED = range(4)
 TWO_WEIGHTS, MIXED_WEIGHTS, FUSED_WEIGHT = range(3)
-FORMAT_MXFP8 = 1000
-INPUT_PER_SLOT = 2
+CONSTANT_WEIGHTS, INPUT_PER_SLOT = 1, 2
 ALIGNMENT = 16
 
 
@@ -32,15 +32,14 @@ class Setting(ctypes.Structure):
     _fields_ = (("name", c_char_p), ("value", c_char_p))
 
 
-# These are packed whole for each call, which takes a fraction of the time that setting a Structure's fields does. Each
-# ends after the last field that the package uses, as the header of an older version would.
+# These are packed whole for each call, which takes a fraction of the time that setting a Structure's fields does.
 LIBRARY_OPTIONS = struct.Struct("NPNPPP")
 PROBLEM = struct.Struct("NiiqqiiiPiiiiiiiiiiP")
 MATMUL_ARGS = struct.Struct("NPPPqqqPfIPNiPPPPPPPPPPPP")
 DEQUANTIZE_ARGS = struct.Struct("NPPqPqPP")
 QUANTIZE_ARGS = struct.Struct("NPPPqqq")
-CLAMP = struct.Struct("fff")
 
+Clamp = ctypes.c_float * 3
 Sink = ctypes.CFUNCTYPE(None, c_void_p, c_char_p, c_size_t)
 
 
@@ -67,12 +66,11 @@ _last_error = _declare("last_error", c_char_p)
 version = _declare("version", c_char_p)
 format_at = _declare("format_at", POINTER(FormatInfo), c_size_t)
 sample_weights = _declare("sample_weights", c_int, c_int32, c_uint64, c_int64, c_void_p)
-scale_bytes = _declare("scale_bytes", c_int, c_int, c_int64, c_int64, POINTER(c_size_t))
 library_create = _declare("library_create", c_int, c_char_p, POINTER(c_void_p))
 library_describe = _declare("library_describe", c_int, c_void_p, Sink, c_void_p)
 device_open = _declare("device_open", c_int, c_void_p, c_char_p, POINTER(c_void_p))
 prepare = _declare("prepare", c_int, c_void_p, c_char_p, c_size_t, POINTER(c_void_p))
-packed_bytes = _declare("packed_bytes", c_int, c_void_p, POINTER(c_size_t))
+footprint = _declare("footprint", c_int, c_void_p, c_char_p, c_int64, POINTER(c_size_t), POINTER(c_size_t))
 workspace_bytes = _declare("workspace_bytes", c_int, c_void_p, c_int64, POINTER(c_size_t))
 matmul = _declare("matmul", c_int, c_void_p, c_char_p, c_void_p)
 pack = _declare("pack", c_int, *[c_void_p] * 5)
