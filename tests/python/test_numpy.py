@@ -52,6 +52,20 @@ def test_any_batch_dimensions_and_strides():
     assert_near(qn.linear(unaligned, W._replace(data=np.asfortranarray(W.data))), X @ VALUES.T)
 
 
+def test_calls_that_differ_in_one_thing():
+    """Each must be told from the others, whose outlines the launcher remembers."""
+    (other, other_values), product = sample("Q4_0"), X @ VALUES.T
+    assert other.data.shape == W.data.shape
+    for _ in range(2):
+        assert_near(qn.linear(X, W), product)
+        assert_near(qn.linear(X, other), X @ other_values.T)
+        assert_near(qn.linear(X, W._replace(multiplier=np.float32([3]))), 3 * product)
+        assert_near(qn.linear(X, W, np.full(N, 3, np.float16)), 3 + product)
+        for limit in (0.1, 0.2):
+            wanted = np.minimum(product, limit) / 2 * (product.clip(-limit, limit) + 1)
+            assert_near(qn.gated(X, W, W, activation="swiglu_clamped", clamp=(limit, 0, 1)), wanted)
+
+
 def test_no_tokens():
     assert qn.linear(np.empty((2, 0, K), np.float32), W).shape == (2, 0, N)
     assert qn.embedding(np.empty((0, 3), np.int64), W).shape == (0, 3, K)
@@ -142,6 +156,7 @@ REFUSALS = [
 
 @pytest.mark.parametrize(("kind", "message", "call"), REFUSALS, ids=[case[1] for case in REFUSALS])
 def test_refusals(kind, message, call):
+    qn.linear(X, W), qn.linear(X, MANY, ids=IDS), qn.gated(X, W, W)  # calls like these are not checked again
     with pytest.raises(kind, match=message):
         call()
 

@@ -45,13 +45,12 @@ def _problem(
 
 @functools.cache
 def kernel(device: Hashable, *problem: object) -> int:
-    """Takes the arguments of `_problem`. They are positional, so that a hit costs one tuple and its hash."""
+    """Takes the arguments of `_problem`."""
     handle = ctypes.c_void_p()
     _capi.check(_capi.prepare(_open(device), _problem(*problem), 1, handle))  # type: ignore[arg-type]
     return handle.value or 0
 
 
-@functools.lru_cache(maxsize=4096)
 def workspace_bytes(kernel: int, tokens: int) -> int:
     size = ctypes.c_size_t()
     _capi.check(_capi.workspace_bytes(kernel, tokens, size))
@@ -74,7 +73,6 @@ def _signature(device: Hashable) -> int:
     return int(library["targets"].index(target))
 
 
-@functools.cache
 def data_shape(device: Hashable, format: str, shape: tuple[int, ...], packed: bool) -> tuple[int, ...]:
     plain = byte_shape(format, shape)
     return (packed_bytes(device, format, shape) + _signature(device),) if packed else plain

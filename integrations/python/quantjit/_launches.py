@@ -4,12 +4,10 @@ import ctypes
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Hashable
-from typing import Generic
+from typing import Any, Generic, TypeAlias
 
 from quantjit import _capi, _kernels
 from quantjit._calls import (
-    ACTIVATIONS,
-    BYTES,
     FLOATS,
     SCALED_CODES,
     DType,
@@ -18,16 +16,33 @@ from quantjit._calls import (
     decoded_shape,
     name_of,
     quantized_shapes,
-    require,
 )
 from quantjit._kernels import data_shape, kernel, scales_offset
+from quantjit._outlines import (
+    IDS,
+    OPTIONAL,
+    UP,
+    UP_MULTIPLIER,
+    WORKSPACE_FIELD,
+    X_SCALES,
+    Y_FIELD,
+    Outline,
+    outline,
+    require_bytes,
+)
 from quantjit.weight import A, Weight, byte_shape
+
+Likeness: TypeAlias = tuple[object, ...]  # all that an outline depends on
+_MOST_KNOWN = 1 << 14  # a model's few shapes times the token counts that it meets
 
 
 class Launcher(ABC, Generic[A]):
     uint8: DType
     int32: DType
     float32: DType
+
+    def __init__(self) -> None:
+        self._known: dict[Likeness, Outline] = {}
 
     @abstractmethod
     def empty(self, shape: Shape, dtype: DType, device: Hashable) -> A:
@@ -61,90 +76,47 @@ class Launcher(ABC, Generic[A]):
         held.append(array := self.dense(array, dtype))
         return self.address(array)
 
-    def _bytes(self, held: list[A], weight: Weight[A], device: Hashable) -> tuple[int, int, int]:
-        """The addresses of a weight's blocks, its scales and its multiplier."""
-        data, format, shape, multiplier = weight
-        found = data.shape
-        packed = len(found) == 1
-        if found != data_shape(device, format, shape, packed) or data.dtype != self.uint8:
-            if packed:
-                raise ValueError(
-                    f"these bytes are not {format} {list(shape)} as packed for {device}: a packed weight must be "
-                    "unpacked before it moves, which `to` and a module's own .to() do"
-                )
-            require(f"the data of {format} {list(shape)}", data, BYTES, device, byte_shape(format, shape))
-        blocks = self._hold(held, data, self.uint8)
-        return (
-            blocks,
-            blocks + scales_offset(format, shape) if format == "MXFP8" and not packed else 0,
-            0 if multiplier is None else self._hold(held, multiplier, self.float32),
-        )
+    def _bytes(self, held: list[A], weight: Weight[A]) -> tuple[int, int]:
+        """The addresses of a weight's blocks, and of its scales if they lie apart."""
+        offset = require_bytes(weight)
+        blocks = self._hold(held, weight.data, self.uint8)
+        return blocks, offset and blocks + offset
 
     def matmul(self, call: Matmul[A]) -> A:
-        shape = call.result_shape()
-        x, weight, bias, dtype, ids, slot_weights, x_scales, activation, clamp, up, up_bias = call
-        device, x_type, float32 = x.device, x.dtype, self.float32
-        held: list[A] = []
-        blocks, scales, multiplier = self._bytes(held, weight, device)
-        up_blocks, up_scales, up_multiplier = (0, 0, 0) if up is None else self._bytes(held, up, device)
-        packed = weight.packed
-        flags = _capi.CONSTANT_WEIGHTS if packed else 0  # nothing writes them once `pack` has returned
-        tokens, top_k, tiled = math.prod(shape[:-1]), 0, False
-        if ids is not None:
-            *batch, top_k = ids.shape
-            tokens, ids = math.prod(batch), self._indices(ids)
-            flags |= _capi.INPUT_PER_SLOT if x.ndim > ids.ndim else 0
-        if x_scales is not None:
-            tiled = x_scales.shape != (*x.shape[:-1], x.shape[-1] // SCALED_CODES)
-            x_scales = self.copy(x_scales) if self.address(x_scales) % _capi.ALIGNMENT else x_scales
+        """Checks a call the first time that it sees its like. After that, only addresses are left to fill in."""
+        x, (data, format, shape, multiplier), bias, dtype, ids, slot_weights, x_scales, activation, clamp, up, _ = call
+        device = x.device
+        likeness: Likeness = (x.shape, x.dtype, device, data.shape, data.dtype, data.device, format, shape, dtype)
+        arrays: list[Any] = [x, data, bias, multiplier, ids, slot_weights, x_scales, None, None, call.up_bias]
+        if activation is not None or clamp or up:
+            likeness += (activation, clamp and tuple(clamp), up and (up.format, up.shape))
+            if up is not None:
+                arrays[UP], arrays[UP_MULTIPLIER] = up.data, up.multiplier
+        for index in OPTIONAL:
+            if (array := arrays[index]) is not None:
+                likeness += (index, array.shape, array.dtype, array.device)
+        if (known := self._known.get(likeness)) is None:
+            if len(self._known) >= _MOST_KNOWN:
+                self._known.clear()
+            known = self._known[likeness] = outline(call, self.uint8, self.int32, self.float32)
+        handle, y_shape, room, fields, operands, _ = known
 
-        handle = kernel(
-            device,
-            _capi.MATMUL,
-            weight.format,
-            weight.shape,
-            packed,
-            FLOATS[name_of(x_type)] if x_scales is None else _capi.MXFP8,
-            FLOATS[name_of(dtype)],
-            tiled,
-            _capi.NOT_GATED if activation is None else ACTIVATIONS[activation],
-            None if up is None else up.format,
-            top_k,
-            slot_weights is not None,
-        )
-        y = self.empty(shape, dtype, device)
-        # Torch's allocator reuses this only later in the same stream, and under capture keeps it for the graph.
-        room = _kernels.workspace_bytes(handle, tokens)
-        workspace = self.empty((room,), self.uint8, device) if room else None
-        limits = None if clamp is None else _capi.Clamp(*clamp)
-        arguments = _capi.MATMUL_ARGS.pack(
-            _capi.MATMUL_ARGS.size,
-            blocks,
-            self._hold(held, x, x_type),
-            self.address(y),
-            tokens,
-            0,  # x_stride
-            0,  # y_stride
-            0 if bias is None else self._hold(held, bias, float32),
-            0,  # beta
-            flags,
-            0 if workspace is None else self.address(workspace),
-            room,
-            0,  # max_blocks
-            multiplier,
-            up_blocks,
-            0 if up_bias is None else self._hold(held, up_bias, float32),
-            up_multiplier,
-            0 if limits is None else ctypes.addressof(limits),
-            0 if ids is None else self.address(ids),
-            0 if slot_weights is None else self._hold(held, slot_weights, float32),
-            scales,
-            up_scales,
-            0 if x_scales is None else self._hold(held, x_scales, self.uint8),
-            0,  # y_scales
-            0,  # siblings
-        )
-        _capi.check(_capi.matmul(handle, arguments, self.stream(device)))
+        dense, address, fields = self.dense, self.address, fields.copy()
+        if ids is not None:
+            arrays[IDS] = self._indices(ids)
+        if x_scales is not None and address(x_scales) % _capi.ALIGNMENT:
+            arrays[X_SCALES] = self.copy(x_scales)
+        for index, its_type, field in operands:
+            arrays[index] = array = dense(arrays[index], its_type)
+            fields[field] += address(array)
+        y = self.empty(y_shape, dtype, device)
+        fields[Y_FIELD] = address(y)
+        if room:
+            # Torch's allocator reuses this only later in the same stream, and under capture keeps it for the graph.
+            workspace = self.empty((room,), self.uint8, device)
+            fields[WORKSPACE_FIELD] = address(workspace)
+        if status := _capi.matmul(handle, _capi.MATMUL_ARGS.pack(*fields), self.stream(device)):
+            _capi.fail(status)
         return y
 
     def decode(self, weight: Weight[A], rows: A | None, dtype: DType) -> A:
@@ -158,7 +130,8 @@ class Launcher(ABC, Generic[A]):
         device, (_, format, shape, _) = y.device, weight
         count = shape[-2] if rows is None else math.prod(rows.shape)
         held: list[A] = []
-        blocks, scales, multiplier = self._bytes(held, weight, device)
+        blocks, scales = self._bytes(held, weight)
+        multiplier = 0 if weight.multiplier is None else self._hold(held, weight.multiplier, self.float32)
         if count == 0:
             return  # an empty array's address may be NULL, which means every row
         matrix = shape[-2:]
@@ -197,9 +170,9 @@ class Launcher(ABC, Generic[A]):
             return weight
         device, (_, format, shape, _) = weight.data.device, weight
         held: list[A] = []
-        source, scales, _ = self._bytes(held, weight, device)
+        source, scales = self._bytes(held, weight)
         result = weight._replace(data=self.empty(data_shape(device, format, shape, packed), self.uint8, device))
-        target, new_scales, _ = self._bytes(held, result, device)
+        target, new_scales = self._bytes(held, result)
         handle = kernel(device, _capi.PACK if packed else _capi.UNPACK, format, shape)
         if packed:
             _capi.check(_capi.pack(handle, source, scales, target, self.stream(device)))

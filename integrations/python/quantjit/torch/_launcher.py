@@ -15,10 +15,9 @@ class TorchLauncher(Launcher[Tensor]):
     uint8, int32, float32 = torch.uint8, torch.int32, torch.float32
 
     def empty(self, shape: Shape, dtype: DType, device: Device) -> Tensor:
-        return torch.empty(shape, dtype=dtype, device=device)
+        return torch.empty(size=shape, dtype=dtype, device=device)  # naming `size` spares torch a failed parse
 
-    def address(self, array: Tensor) -> int:
-        return array.data_ptr()
+    address = staticmethod(Tensor.data_ptr)  # type: ignore[assignment]
 
     def dense(self, array: Tensor, dtype: DType) -> Tensor:
         return array if array.dtype is dtype and array.is_contiguous() else array.to(dtype).contiguous()

@@ -35,7 +35,9 @@ class Quantized(nn.Module):
     @property
     def quantized(self) -> Weight[Tensor]:
         """The weight as the operations take it."""
-        return Weight(self.weight, self.format, self.shape, self.multiplier)
+        # nn.Module finds these only after an ordinary lookup has failed, which takes a microsecond each.
+        weight: Any = self._parameters["weight"]
+        return Weight(weight, self.format, self.shape, self._buffers["multiplier"])
 
     def extra_repr(self) -> str:
         return f"{self.format}, shape={list(self.shape)}, bias={self.bias is not None}"
@@ -96,7 +98,8 @@ class Linear(Quantized, nn.Linear):
         self.out_features, self.in_features = weight.shape
 
     def forward(self, input: Tensor) -> Tensor:
-        return functional.linear(input, self.quantized, self.bias)
+        bias = self._buffers["bias"] if "bias" in self._buffers else self.bias  # noqa: SIM401 (get would look up both)
+        return functional.linear(input, self.quantized, bias)
 
 
 class Embedding(Quantized, nn.Embedding):
