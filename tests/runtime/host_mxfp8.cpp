@@ -1,9 +1,6 @@
 // MXFP8 on the host, at each instruction set. The expected values come from the format's definition, in doubles.
-#ifdef __x86_64__
-#include <xmmintrin.h>
-#endif
-
 #include <algorithm>
+#include <cfenv>
 #include <cmath>
 #include <cstring>
 #include <limits>
@@ -73,16 +70,23 @@ struct Scaled {
 
 /// While it lasts, this thread reads and writes subnormal floats as zeros, as it would after -ffast-math.
 class FlushToZero {
-#ifdef __x86_64__
  public:
-  FlushToZero() { _mm_setcsr(before_ | 0x8040); }
+  FlushToZero() {
+    std::fegetenv(&before_);
+    std::fenv_t flushing = before_;
+#if defined(__x86_64__)
+    flushing.__mxcsr |= 0x8040;
+#elif defined(__aarch64__)
+    flushing.__fpcr |= 1 << 24;
+#endif
+    std::fesetenv(&flushing);
+  }
   FlushToZero(const FlushToZero&) = delete;
   FlushToZero& operator=(const FlushToZero&) = delete;
-  ~FlushToZero() { _mm_setcsr(before_); }
+  ~FlushToZero() { std::fesetenv(&before_); }
 
  private:
-  unsigned before_ = _mm_getcsr();
-#endif
+  std::fenv_t before_{};
 };
 
 /// Blocks at every size that the type has: ties and their neighbours, under peaks at and beside a change of scale.
@@ -281,7 +285,7 @@ TEST_CASE("Every level quantizes bit for bit, whether or not subnormals are flus
           return y;
         };
         CHECK((quantized() == wanted));
-        [[maybe_unused]] const FlushToZero mode;
+        const FlushToZero mode;
         CHECK((quantized() == wanted));
       }
     }

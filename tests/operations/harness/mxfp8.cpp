@@ -77,7 +77,7 @@ ScaledBlock ScaledBlock::loosened(std::int64_t steps) const {
 
 ScaledBlock quantized(std::span<const float, kBlock> values) {
   double amax = 0;
-  for (const float value : values) amax = std::fmax(amax, std::abs(value));
+  for (const float value : values) amax = std::max<double>(amax, std::abs(value));  // which passes over a NaN
   const auto scale = static_cast<int>(std::clamp<double>(std::ceil(std::log2(amax / 448)) + 127, 0, kLargestScale));
   ScaledBlock block{static_cast<std::uint8_t>(scale)};
   for (std::int64_t i = 0; i < kBlock; ++i) block.codes[i] = nearest_code(std::ldexp(double{values[i]}, 127 - scale));
