@@ -21,8 +21,12 @@ WEIGHTS = gguf.quantize(np.random.default_rng(1).standard_normal((48, 256), np.f
 X = np.random.default_rng(2).standard_normal((5, 256), np.float32)
 
 PYTHON_JOB = """
-import json, quantjit
-print(json.dumps({"file": quantjit.__file__, **quantjit.describe()}))
+import json, numpy as np, quantjit, quantjit.numpy as qn
+w = qn.Weight.sample("Q4_K", (64, 256))
+x = np.ones((2, 256), np.float32)
+expected = x @ qn.dequantize(w).T
+error = np.sum((qn.linear(x, w) - expected) ** 2) / np.sum(expected**2)
+print(json.dumps({"file": quantjit.__file__, "error": float(error), **quantjit.describe()}))
 """
 
 
@@ -72,6 +76,7 @@ def check_python(venv: Path, nvrtc_below: Path, nvrtc_major: int) -> None:
     """The package and the command both work, and both take the NVRTC among Python's packages ahead of any toolkit."""
     report = json.loads(run(venv / "bin/python", "-c", PYTHON_JOB))
     assert Path(report["file"]).is_relative_to(venv)
+    assert report["error"] <= 1.5e-4
     command = venv / "bin/quantjit"
     for facts in (report, json.loads(run(command, "info", "--json"))):
         assert Path(facts["compilers"]["nvrtc"]["path"]).is_relative_to(nvrtc_below)
@@ -166,4 +171,5 @@ def test_extras(wheel: Path, tmp_path: Path, major: int) -> None:
 
 @pytest.mark.skipif(not FULL, reason="building from a git URL needs --full")
 def test_git_url(tmp_path: Path) -> None:
-    check_python(tmp_path / "venv", install(tmp_path / "venv", f"quantjit[cu13] @ git+{SOURCE.as_uri()}"), 13)
+    url = SOURCE.as_uri().replace("file://", "git+file://localhost")  # older pips demand a host
+    check_python(tmp_path / "venv", install(tmp_path / "venv", f"quantjit[cu13] @ {url}"), 13)
