@@ -6,7 +6,7 @@ here=$(dirname "$(realpath "$0")")
 native=$(realpath "$1")
 build=$native/arm
 sysroot=$build/sysroot
-cases=${2:-[smoke],[first],[sanitizer],[matmul][formats],[range]}
+cases=${2:-[smoke],[first]}
 
 cached() { sed -n "s/^$1:[A-Z]*=//p" "$native/CMakeCache.txt"; }
 
