@@ -105,15 +105,18 @@ class HostDevice final : public Device {
   void free(void* memory) noexcept override { operator delete(memory, std::align_val_t{kCacheLine}); }
   void copy(void* to, const void* from, std::size_t bytes) override { std::memmove(to, from, bytes); }
 
-  // One byte brings its whole cache line.
+  // One byte brings its whole cache line. A core's prefetchers fetch far more from several streams than from one.
   void sweep(const void* memory, std::size_t bytes, qj_stream /*stream*/) override {
+    constexpr int kSweptStreams = 8;
     pool_.start();
     const auto size = static_cast<std::int64_t>(bytes);
     const int slices = slices_for(pool_, size);
     pool_.run(slices, [&](int slice) {
       const Interval share = share_of(size, slice, slices);
-      for (std::int64_t at = share.first; at < share.end; at += kCacheLine)
-        std::ignore = +static_cast<const volatile char*>(memory)[at];
+      const std::int64_t length = round_up(ceil_div(share.size(), kSweptStreams), kCacheLine);
+      for (std::int64_t first = share.first; first < share.first + length; first += kCacheLine)
+        for (std::int64_t at = first; at < share.end; at += length)
+          std::ignore = +static_cast<const volatile char*>(memory)[at];
     });
   }
 
