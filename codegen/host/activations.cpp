@@ -12,26 +12,42 @@ static_assert(kActivationRun == gpu::kScaledCodes, "a run of MXFP8 input is one 
 /// The bits of 2^-119, the least power of two by which 127 can be divided.
 constexpr int kLeastPeak = 8 << 23;
 
-/// Quantizes the `run`-th kActivationRun values of a record. An infinity or NaN goes into their scale, and so into
-/// every result of the token.
-void quantize(const Steps& steps, Value values, Value record, Value run) {
-  // As integers, magnitudes keep their order, with NaN above infinity.
-  const Value peak = (values.as(i32) & 0x7FFFFFFF).reduce([](Value a, Value b) { return a.max(b); });
-  const Value bounded = peak.max(kLeastPeak).as(f32);
-  const Value scale = (peak > 0).select(bounded / 127, 0);
-  const Value inverse = values.function().constant({f32}, 127) / bounded;
-  const Value rounder = values.function().constant(values.type(), kRounder);
-  const Value codes = (values * inverse.splat(kActivationRun) + rounder).as(i32) - rounder.as(i32);
-  (record + run * kActivationRun).store(codes.to(i8));
-
-  const int groups = kActivationRun / steps.group;
-  for (int group = 0; group < groups; ++group) {
-    const Value sum = codes.slice(group * steps.group, steps.group).reduce(std::plus{}) * -1;
-    const Value entry = record + (run * groups + group) * 4;
-    (entry + Steps::scales_at()).store(scale);
-    (entry + steps.sums_at()).store(sum.to(f32));
-    (entry + steps.offsets_at()).store(sum * steps.bias);
+/// A lane for each `length` lanes of `values`, which are combined by halving.
+Value reduce_each(Value values, int length, const std::function<Value(Value, Value)>& combine) {
+  for (int half = length / 2; half > 0; half /= 2) {
+    const auto halves = [&](int high) {
+      return values.shuffle(values.lanes() / 2, [&](int i) { return i + (i / half + high) * half; });
+    };
+    const Value low = halves(0);
+    values = combine(low, halves(1));
   }
+  return values;
+}
+
+/// Quantizes a step's runs together, so that they share their divisions. An infinity or NaN goes into its run's scale,
+/// and so into every result of the token.
+void quantize(const Steps& steps, Value values, Value record) {
+  Function& function = values.function();
+  // As integers, magnitudes keep their order, with NaN above infinity.
+  const Value peaks =
+      reduce_each(values.as(i32) & 0x7FFFFFFF, kActivationRun, [](Value a, Value b) { return a.max(b); });
+  const Value bounded = peaks.max(kLeastPeak).as(f32);
+  const Value scales = (peaks > 0).select(bounded / 127, 0);
+  const Value inverses = (function.constant(bounded.type(), 127) / bounded).shuffle(steps.weights, [](int i) {
+    return i / kActivationRun;
+  });
+  const Value rounder = function.constant(values.type(), kRounder);
+  const Value codes = (values * inverses + rounder).as(i32) - rounder.as(i32);
+  record.store(codes.max(INT8_MIN).min(INT8_MAX).to(i8));  // a narrowing that saturates is the cheapest
+
+  const Value sums = reduce_each(codes, steps.group, std::plus{}).shuffle(steps.groups(), [&](int place) {
+    return steps.group_at(place);
+  }) * -1;
+  (record + Steps::scales_at()).store(scales.shuffle(steps.groups(), [&](int place) {
+    return steps.group_at(place) * steps.group / kActivationRun;
+  }));
+  (record + steps.sums_at()).store(sums.to(f32));
+  (record + steps.offsets_at()).store(sums * steps.bias);
 }
 
 }  // namespace
@@ -53,18 +69,17 @@ void write_activations(Writer& kernel) {
         record.store(bits_to_f32(kernel.isa, type, input.load({storage_of(type), count}).pad(steps.weights)));
         return;
       }
-      if (count < steps.weights) record.store(kernel.constant({i32, steps.record_bytes() / 4}, 0));
-      kernel.loop("run", 0, count / kActivationRun, 1, [&](Value run) {
-        const Value from = input + run * (kActivationRun * bytes_of(type));
-        const Value values =
-            scales ? load_block(kernel.isa, from, scales->at(token, step * (steps.weights / kActivationRun) + run))
-                   : load_floats(kernel.isa, type, from, kActivationRun);
-        if (steps.int8)
-          quantize(steps, values, record, run);
-        else
-          (record + run * (steps.operand_bytes() / steps.weights * kActivationRun))
-              .store(steps.bf16 ? f32_to_bits(kernel.isa, FloatType::bf16, values) : values);
-      });
+      std::vector<Value> runs(steps.weights / kActivationRun, kernel.constant({f32, kActivationRun}, 0));
+      for (int run = 0; run < count / kActivationRun; ++run) {
+        const Value from = input + run * kActivationRun * bytes_of(type);
+        runs[run] = scales ? load_block(kernel.isa, from, scales->at(token, step * runs.size() + run))
+                           : load_floats(kernel.isa, type, from, kActivationRun);
+      }
+      const Value values = concatenate(runs);
+      if (steps.int8)
+        quantize(steps, values, record);
+      else
+        record.store(steps.bf16 ? f32_to_bits(kernel.isa, FloatType::bf16, values) : values);
     });
   });
 }

@@ -1,8 +1,8 @@
 #include "codegen/host/decoder.hpp"
 
 #include <algorithm>
+#include <ranges>
 
-#include "codegen/host/grid.hpp"
 #include "codegen/host/mxfp8.hpp"
 #include "codegen/host/primitives.hpp"
 #include "codegen/problem.hpp"
@@ -70,8 +70,12 @@ Value Decoder::integers(const Int& node, const std::vector<int>& indices, Scalar
 Value Decoder::product(const Product& node) const {
   const auto factor = [&](const std::string& field, const auto& read) {
     const int run = format_.run(field);
-    const Value values = read(indices(field, 0, steps_.weights / run, run));
-    return values.shuffle(steps_.groups(), [&](int group) { return group * steps_.group / run; });
+    const std::vector<int> at = indices(field, 0, steps_.weights / run, run);
+    const auto value_at = [&](int place) { return steps_.group_at(place) * steps_.group / run; };
+    if (!steps_.evens_first || run > steps_.group) return read(at).shuffle(steps_.groups(), value_at);
+    std::vector<int> evens, odds;
+    for (std::size_t i = 0; i < at.size(); ++i) (i % 2 == 0 ? evens : odds).push_back(at[i]);
+    return concatenate({read(evens), read(odds)});
   };
   const Value real = factor(node.real.field, [&](const std::vector<int>& at) {
     const Value bits = fields_.values(node.real.field, at, storage_of(node.real.type));
@@ -83,13 +87,16 @@ Value Decoder::product(const Product& node) const {
 }
 
 Value Decoder::lower(const Int& code, int first, int bias) const {
-  const std::vector<int> at = indices(code.field, first, part_weights(), 1);
+  return bytes(code, indices(code.field, first, part_weights(), 1), bias);
+}
+
+Value Decoder::bytes(const Int& code, const std::vector<int>& at, int bias) const {
   Int biased = code;
   biased.plus += bias;
-  const bool is_only_moved = isa_.is_neon() && biased.plus == 0;
+  const bool is_only_moved = !isa_.permutes_words() && biased.plus == 0;
   if (format_.field(code.field).width() > 1 || code.is_signed || is_only_moved) return integers(biased, at, i8);
   const Value is_set = fields_.values(code.field, at, i8) > 0;
-  return is_set.select(blocks_.function().constant({i8, part_weights()}, biased.plus + code.times), biased.plus);
+  return is_set.select(blocks_.function().constant({i8, is_set.lanes()}, biased.plus + code.times), biased.plus);
 }
 
 Value Decoder::lower(const Table& code, int first, int bias) const {
@@ -105,16 +112,43 @@ Value Decoder::signs(const Grid& code) const {
   return seven | seven.count_ones() << 7;
 }
 
+Decoder::GridFields Decoder::grid_fields(const Grid& code) const {
+  return {.indices = fields_.values(code.field,
+                                    indices(code.field, 0, steps_.weights / code.entry_size, code.entry_size), i16),
+          .signs = code.signs.empty() ? Value{} : signs(code),
+          .plus = code.plus ? bytes(*code.plus, indices(code.plus->field, 0, steps_.weights / 8, 8), 0) : Value{}};
+}
+
+bool Decoder::stages(const Format& format, const Isa& isa) {
+  const Grid* grid = std::get_if<Grid>(&format.code);
+  return grid && !GridLookup(*grid, isa).is_in_registers();
+}
+
+void Decoder::stage(Value memory) const {
+  const Grid& code = std::get<Grid>(format_.code);
+  const GridFields fields = grid_fields(code);
+  memory.store(fields.indices);
+  if (!code.signs.empty()) (memory + kSignsAt).store(fields.signs);
+  if (code.plus) (memory + kPlusAt).store(fields.plus + steps_.bias);
+}
+
 Value Decoder::lower(const Grid& code, int first, int bias) {
-  if (entries_.empty()) {
-    const std::vector<int> at = indices(code.field, 0, steps_.weights / code.entry_size, code.entry_size);
-    entries_ = GridLookup(code, isa_).entries(fields_.values(code.field, at, i16));
-    if (!code.signs.empty()) signs_ = signs(code);
+  if (!grid_) grid_.emplace(code, isa_);
+  if (grid_->is_in_registers() && entries_.empty()) {
+    unstaged_ = grid_fields(code);
+    entries_ = grid_->from_registers(unstaged_.indices);
+  } else if (entries_.empty() && !staged_) {
+    stage(staged_.emplace(blocks_.function().stack("staged", kStagedBytes)));
   }
-  const Value entries = entries_[first / part_weights()];
-  const Value plus = code.plus ? lower(*code.plus, first, bias) : blocks_.function().constant(entries.type(), bias);
-  if (code.signs.empty()) return plus + entries;
-  return add_signed(isa_, plus, entries, signs_.shuffle(part_weights(), [&](int lane) { return (first + lane) / 8; }));
+  const auto each_eight = [&](Value all, int at) {
+    const int count = part_weights() / 8;
+    return spread(isa_, staged_ ? (*staged_ + (at + first / 8)).load({i8, count}) : all.slice(first / 8, count));
+  };
+  const Value entries =
+      staged_ ? grid_->from_memory(*staged_ + 2 * first / code.entry_size) : entries_[first / part_weights()];
+  Value plus = blocks_.function().constant(entries.type(), bias);
+  if (code.plus) plus = each_eight(unstaged_.plus, kPlusAt) + (staged_ ? bias - steps_.bias : bias);
+  return code.signs.empty() ? plus + entries : add_signed(isa_, plus, entries, each_eight(unstaged_.signs, kSignsAt));
 }
 
 // Each lane multiplies its byte so that its own digit leads, and then finds in which third of the range that lies.
@@ -125,8 +159,18 @@ Value Decoder::lower(const Trits& code, int first, int bias) const {
   for (int i = 0; i < part_weights(); ++i)
     at[i] = (first + i) % weights_ / format_.block_weights * block_values + code.value(in_block(i));
   const Value bytes = fields_.values(code.field, at, i8);
-  const Value powers = blocks_.function().constants(bytes.type(), [&](int i) { return code.power(in_block(i)); });
-  const Value centred = bytes * powers - 128;  // comparisons are signed
+  // Comparisons are signed. Odd factors keep that offset, so a byte's digits share the subtraction.
+  Value centred = bytes - 128;
+  const int power = code.power(in_block(0));
+  const bool is_uniform =
+      std::ranges::all_of(std::views::iota(0, part_weights()), [&](int i) { return code.power(in_block(i)) == power; });
+  if (is_uniform && !isa_.is_neon()) {  // x86 cannot multiply bytes, and each digit takes two additions from the last
+    for (int done = 1; done < power; done *= 3) centred = ((centred + centred).fenced() + centred).fenced();
+  } else {
+    centred = centred * blocks_.function().constants(bytes.type(), [&](int i) { return code.power(in_block(i)); });
+  }
+  if (!isa_.permutes_words())
+    return blocks_.function().constant(bytes.type(), bias - 1) - (centred > -43).to(i8) - (centred > 42).to(i8);
   const Value middle = blocks_.function().constant(bytes.type(), bias);
   return (centred > 42).select(middle + 1, (centred < -42).select(middle - 1, middle));
 }

@@ -74,6 +74,12 @@ struct FieldReader::Lanes : std::vector<Piece> {
     return for_all(count() - 1, [&](int i) { return std::abs(at(i + 1).byte - at(i).byte) >= kShuffleWindow; });
   }
 
+  /// Whether every two lanes take the low and high half of a nibble to their lowest bits.
+  [[nodiscard]] bool are_halves_of_nibbles() const {
+    return for_all(count(),
+                   [&](int i) { return mask(i) == 3 && at(i).shift == (at(i - i % 2).shift & 4) + i % 2 * 2; });
+  }
+
   /// Whether every eight lanes take the eight bits of one byte, in order, to one place.
   [[nodiscard]] bool are_flags() const {
     return count() % 8 == 0 && for_all(count(), [&](int i) {
@@ -156,6 +162,12 @@ Value FieldReader::extract_bytes(const Lanes& lanes) const {
   };
   if (for_all(lanes.count(), [&](int i) { return lanes.distance(i) == lanes.distance(i - i % 4); }))
     return moved(i32, 0, [](int) { return true; });
+  if (isa_.vector_bytes <= 32 && isa_.shuffles_bytes && lanes.are_halves_of_nibbles()) {
+    const Value nibbles = shift(isa_, bytes.as(i16), [&](int i) { return -lanes[2 * i].shift; }).as(i8);
+    const Value halves =
+        nibbles & blocks_.function().constants(bytes.type(), [](int i) { return i % 2 == 0 ? 3 : 12; });
+    return look_up(isa_, {0, 1, 2, 3, 1, 0, 0, 0, 2, 0, 0, 0, 3}, halves);
+  }
   return moved(i16, 0, [](int i) { return i % 2 == 0; }) | moved(i16, 1, [](int i) { return i % 2 == 1; });
 }
 
@@ -163,7 +175,7 @@ Value FieldReader::extract(const Lanes& lanes, Scalar lane) const {
   Function& function = blocks_.function();
   const Type type{lane, lanes.count()};
   if (lanes.are_flags() && !isa_.is_neon())
-    return words(lanes, i8, 8).as(i1).select(function.constant(type, lanes.mask(0)), 0);
+    return flags_of(isa_, words(lanes, i8, 8), lane).select(function.constant(type, lanes.mask(0)), 0);
 
   const Scalar word = lanes.word();
   if (for_all(type.lanes, [&](int i) { return lanes[i].width == bits_of(word) && lanes[i].place == 0; }))

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <set>
-#include <utility>
 
 #include "codegen/host/primitives.hpp"
 
@@ -16,11 +15,11 @@ GridLookup::GridLookup(const Grid& grid, const Isa& isa) : isa_(isa), entry_size
   levels_.assign(levels.begin(), levels.end());
 }
 
-std::vector<Value> GridLookup::entries(Value indices) const {
+bool GridLookup::is_in_registers() const {
   // Measured: every 64 entries cost a permutation and a blend, and with more than this many, loads are as cheap.
   constexpr int kMostEntries = 1024;
   const bool fits = std::ssize(levels_) <= 1 << 16 / entry_size_ && std::ssize(entries_) / entry_size_ <= kMostEntries;
-  return isa_.permutes_words() && fits ? from_registers(indices) : from_memory(indices);
+  return isa_.permutes_words() && fits;
 }
 
 // An entry shrinks to 16 bits when each value is replaced by its rank, so a whole grid fits a few vectors. The even
@@ -49,21 +48,12 @@ std::vector<Value> GridLookup::from_registers(Value indices) const {
   return vectors;
 }
 
-// The indices pass through memory, since a load is cheaper than taking a lane out of a vector.
-std::vector<Value> GridLookup::from_memory(Value indices) const {
-  Function& function = indices.function();
-  const Value grid = function.table(entries_);
-  const Value list = function.stack("indices", 2 * indices.lanes());
-  list.store(indices);
-  std::vector<Value> vectors;
-  std::vector<Value> found;
-  for (int i = 0; i < indices.lanes(); ++i) {
-    const Value index = (list + 2 * i).load({i16}).widen(i64);
-    found.push_back((grid + index * entry_size_).load({entry_size_ == 4 ? i32 : i64}));
-    if (std::ssize(found) * entry_size_ == isa_.vector_bytes)
-      vectors.push_back(concatenate(std::exchange(found, {})).as(i8));
-  }
-  return vectors;
+Value GridLookup::from_memory(Value indices) const {
+  const Value grid = indices.function().table(entries_);
+  std::vector<Value> addresses(isa_.vector_bytes / entry_size_);
+  for (int i = 0; i < std::ssize(addresses); ++i)
+    addresses[i] = grid + (indices + 2 * i).load({i16}).widen(i64) * entry_size_;
+  return load_lanes(isa_, addresses, entry_size_ == 4 ? i32 : i64).as(i8);
 }
 
 }  // namespace qj::host

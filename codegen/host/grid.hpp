@@ -14,13 +14,15 @@ class GridLookup {
  public:
   GridLookup(const Grid& grid, const Isa& isa);
 
-  /// From a step's 16-bit indices to its vectors of bytes, with Grid::times applied.
-  [[nodiscard]] std::vector<Value> entries(Value indices) const;
+  [[nodiscard]] bool is_in_registers() const;
+
+  // Both give bytes, with Grid::times applied.
+  /// From a step's 16-bit indices to its vectors.
+  [[nodiscard]] std::vector<Value> from_registers(Value indices) const;
+  /// One vector, from the address of its indices.
+  [[nodiscard]] Value from_memory(Value indices) const;
 
  private:
-  [[nodiscard]] std::vector<Value> from_registers(Value indices) const;
-  [[nodiscard]] std::vector<Value> from_memory(Value indices) const;
-
   const Isa& isa_;
   int entry_size_;
   std::vector<std::int8_t> entries_;

@@ -161,6 +161,10 @@ Value Value::as(Scalar scalar) const {
   return builder.wrap(builder.ir.CreateBitCast(raw_, builder.type_of(type)), type);
 }
 
+Value Value::fenced() const {
+  return Builder::call(llvm::Intrinsic::arithmetic_fence, {as(Scalar::f32)}).as(type_.scalar);
+}
+
 Value Value::shuffle(Value second, int lanes, const std::function<int(int)>& source) const {
   Builder& builder = Builder::of(*this);
   std::vector<int> mask(lanes);

@@ -70,6 +70,10 @@ class Value {
   /// The same bits, cut into other lanes.
   [[nodiscard]] Value as(Scalar scalar) const;
 
+  /// The same vector, of whole 32-bit words. LLVM does not rewrite across it, so the code on each side stays as
+  /// written.
+  [[nodiscard]] Value fenced() const;
+
   /// Lane i of the result is lane `source(i)` of this vector followed by `second`.
   [[nodiscard]] Value shuffle(Value second, int lanes, const std::function<int(int)>& source) const;
   [[nodiscard]] Value shuffle(int lanes, const std::function<int(int)>& source) const;

@@ -92,7 +92,8 @@ class PanelKernel {
     const Value rounder = kernel_.constant(floats_, kRounder);
     kernel_.loop("group", 0, passes_in(step), 1, [&](Value group) {
       prefetcher.advance();
-      const TileRecords entries = records + group * 4;
+      const Value place = steps_.place_of(group);
+      const TileRecords entries = records + place * 4;
       std::vector<DotProduct> dots;
       for (int t = 0; t < size; ++t) {
         Value start =
@@ -105,7 +106,7 @@ class PanelKernel {
       for (int word = 0; word < steps_.group / 4; ++word)
         outer_product(words, x, word, size, integers, [&](int i, Value a, Value b) { dots[i].add(a, b); });
 
-      const Value factors = panel_ + (group + operand_words_) * word_bytes_;
+      const Value factors = panel_ + (place + operand_words_) * word_bytes_;
       std::vector<Value> scales(vectors_);
       for (int v = 0; v < vectors_; ++v) scales[v] = vector_at(factors, 0, v).load(floats_);
       for (int t = 0; t < size; ++t) {

@@ -13,18 +13,42 @@ using enum Scalar;
 constexpr int kActivationLimit = 127;
 constexpr int kConfigurationBytes = 64;  // of tiles
 
-/// An x86 instruction, which LLVM names after the extension that first had it at each width.
-Value x86(const char* instruction, Scalar result, Value a, Value b) {
+/// An x86 instruction. LLVM names it after the extension that first had it at each width; `narrowest` is for 16 bytes.
+Value x86(const char* instruction, const char* narrowest, Scalar result, Value a, Value b) {
   const int bytes = a.as(i8).lanes();
-  std::string name = fmt::format("llvm.x86.ssse3.{}.128", instruction);
-  if (bytes == 16 && result == i32) name = fmt::format("llvm.x86.sse2.{}", instruction);
+  std::string name = fmt::format("llvm.x86.{}", narrowest);
   if (bytes == 32) name = fmt::format("llvm.x86.avx2.{}", instruction);
   if (bytes == 64) name = fmt::format("llvm.x86.avx512.{}.512", instruction);
   return a.function().intrinsic(name, a.as(result).type(), {a, b});
 }
 
+Value pmaddubsw(Value a, Value b) { return x86("pmadd.ub.sw", "ssse3.pmadd.ub.sw.128", i16, a, b); }
+Value pmaddwd(Value a, Value b) { return x86("pmadd.wd", "sse2.pmadd.wd", i32, a, b); }
+Value packssdw(Value a, Value b) { return x86("packssdw", "sse2.packssdw.128", i16, a, b); }
+Value psignb(Value a, Value b) { return x86("psign.b", "ssse3.psign.b.128", i8, a, b); }
+Value pshufb(Value a, Value b) { return x86("pshuf.b", "ssse3.pshuf.b.128", i8, a, b); }
+
 Value neon(const std::string& instruction, Type result, const std::vector<Value>& operands) {
   return operands.front().function().intrinsic("llvm.aarch64.neon." + instruction, result, operands);
+}
+
+/// From 16-bit lanes to the 32-bit sums of each two.
+Value add_pairs(Value words) { return pmaddwd(words, words.function().constant(words.type(), 1)); }
+
+/// Within each 16 bytes: the sums of lanes 0 and 1, and of 2 and 3, first of `low` and then of `high`.
+Value add_neighbours(const Isa& isa, Value low, Value high, int magnitude) {
+  if (isa.is_neon()) return neon("addp.v4i32", low.type(), {low, high});
+  if (isa.shuffles_bytes && magnitude <= INT16_MAX) return add_pairs(packssdw(low, high));
+  const auto pick = [&](int odd) {
+    return low.shuffle(high, low.lanes(),
+                       [&](int i) { return i / 4 * 4 + i % 2 * 2 + odd + (i & 2) / 2 * low.lanes(); });
+  };
+  return pick(0).fenced() + pick(1);
+}
+
+/// Bit i % 8 in byte i.
+Value own_bits(Function& function, int bytes) {
+  return function.constants({i8, bytes}, [](int i) { return 1 << i % 8; });
 }
 
 /// How many sums of two products fit 16 bits.
@@ -37,9 +61,9 @@ Value pair_products(const Isa& isa, Range range, Value weights, Value activation
     const auto even = [](Value pairs) { return (pairs << 8).signed_shift(8); };
     return even(w) * even(x) + w.signed_shift(8) * x.signed_shift(8);
   }
-  if (range.low >= 0) return x86("pmadd.ub.sw", i16, weights, activations);
-  const Value magnitudes = x86("psign.b", i8, weights, weights);
-  return x86("pmadd.ub.sw", i16, magnitudes, x86("psign.b", i8, activations, weights));
+  if (range.low >= 0) return pmaddubsw(weights, activations);
+  const Value magnitudes = psignb(weights, weights);
+  return pmaddubsw(magnitudes, psignb(activations, weights));
 }
 
 /// In each lane, choices[index / unit].
@@ -84,6 +108,7 @@ int code_bias(const Isa& isa, const Format& format) {
 }
 
 void DotProduct::add(Value weights, Value activations) {
+  magnitude_ += 4 * kActivationLimit * weights_.magnitude();
   if (isa_->products == ByteProducts::signed_quads) {
     sum_ = neon("sdot.v4i32.v16i8", sum_.type(), {sum_, weights.as(i8), activations.as(i8)});
     return;
@@ -94,7 +119,8 @@ void DotProduct::add(Value weights, Value activations) {
     return;
   }
   const Value products = pair_products(*isa_, weights_, weights.as(i8), activations.as(i8));
-  pairs_ = pending_++ == 0 ? products : pairs_ + products;
+  // LLVM would turn these chains of additions into trees, for which a tile of them has no registers.
+  pairs_ = pending_++ == 0 ? products : (pairs_ + products).fenced();
   if (pending_ == pairs_in_16_bits(weights_.magnitude())) total();
 }
 
@@ -104,11 +130,54 @@ Value DotProduct::total() {
   if (isa_->products == ByteProducts::portable)
     sum_ = sum_ + (pairs_.as(i32) << 16).signed_shift(16) + pairs_.as(i32).signed_shift(16);
   else
-    sum_ = sum_ + x86("pmadd.wd", i32, pairs_, sum_.function().constant(pairs_.type(), 1));
+    sum_ = (sum_ + add_pairs(pairs_)).fenced();
   return sum_;
 }
 
-Value add_neighbours(Value low, Value high) { return neon("addp.v4i32", low.type(), {low, high}); }
+std::vector<Value> sum_lanes(const Isa& isa, std::vector<DotProduct> dots, bool by_halves) {
+  std::vector<Value> sums(dots.size());
+  std::ranges::transform(dots, sums.begin(), &DotProduct::total);
+  for (int round = 0, magnitude = dots.front().magnitude(); round < 2; ++round, magnitude *= 2) {
+    for (std::size_t i = 0; i < sums.size() / 2; ++i)
+      sums[i] = add_neighbours(isa, sums[2 * i], sums[2 * i + 1], magnitude);
+    sums.resize(sums.size() / 2);
+  }
+  // Now each 16 bytes hold their own part of four dot products.
+  if (isa.vector_bytes == 16) return sums;
+  if (by_halves) {
+    const auto halves = [&](int high) {
+      return sums[0].shuffle(sums[1], 8, [&](int i) { return i + (i & 4) + 4 * high; });
+    };
+    return {halves(0), halves(1)};
+  }
+  const Value in_place = sums[0].shuffle(sums[1], 8, [](int i) { return i < 4 ? i : i + 8; });
+  return {in_place + sums[0].shuffle(sums[1], 8, [](int i) { return i + 4; })};
+}
+
+Value spread(const Isa& isa, Value bytes) {
+  if (isa.vector_bytes != 32) return bytes.shuffle(isa.vector_bytes, [](int i) { return i / 8; });
+  // AVX2 shuffles bytes only within halves, so both need a copy.
+  return bytes.as(i32).splat(8).fenced().as(i8).shuffle(32, [](int i) { return i / 8 + (i & 16); }).fenced();
+}
+
+Value flags_of(const Isa& isa, Value bytes, Scalar lane) {
+  if (isa.vector_bytes != 32 || lane != i8 || 8 * bytes.lanes() != isa.vector_bytes) return bytes.as(i1);
+  const Value bits = own_bits(bytes.function(), isa.vector_bytes);
+  return (spread(isa, bytes) & bits).equals(bits);
+}
+
+Value load_lanes(const Isa& isa, std::span<const Value> addresses, Scalar lane) {
+  std::vector<Value> all;
+  for (const Value address : addresses) all.push_back(address.load({lane}));
+  if (isa.vector_bytes != 32) return concatenate(all);
+  // With AVX2, a load fills every lane for nothing, and any port can blend. Inserting a lane takes the shuffle unit.
+  const int lanes = static_cast<int>(all.size());
+  Value vector = all[0].splat(lanes).fenced();
+  for (int next = 1; next < lanes; ++next)
+    vector = vector.shuffle(all[next].splat(lanes).fenced(), lanes, [&](int i) { return i == next ? i + lanes : i; })
+                 .fenced();
+  return vector;
+}
 
 Value pick_bytes(Value bytes, const std::function<int(int)>& source) {
   const Value indices = bytes.function().constants(
@@ -122,7 +191,13 @@ Value shift_either_way(Value value, const std::function<int(int)>& distance) {
 }
 
 Value add_signed(const Isa& isa, Value plus, Value values, Value signs) {
-  const Value bits = signs.function().constants(signs.type(), [](int lane) { return 1 << lane % 8; });
+  const Value bits = own_bits(signs.function(), signs.lanes());
+  if (isa.shuffles_bytes && !isa.is_neon() && !isa.permutes_words()) {
+    // A set bit carries into the sign, and a clear one leaves a positive number.
+    const Value carries =
+        signs.function().constants(signs.type(), [](int lane) { return std::max(128 - (1 << lane % 8), 1); });
+    return plus + psignb(values, (signs & bits) + carries);
+  }
   if (!isa.is_neon()) return (signs & bits).equals(bits).select(plus - values, plus + values);
   const Value negates = (signs & bits).equals(0).to(i8) ^ -1;  // cmtst
   return plus + (values ^ negates) - negates;
@@ -132,8 +207,7 @@ Value look_up(const Isa& isa, const std::array<int, 16>& table, Value indices) {
   Function& function = indices.function();
   if (isa.shuffles_bytes) {
     const Value entries = function.constants(indices.type(), [&](int i) { return table[i % 16]; });
-    return isa.is_neon() ? neon("tbl1.v16i8", indices.type(), {entries, indices})
-                         : x86("pshuf.b", i8, entries, indices);
+    return isa.is_neon() ? neon("tbl1.v16i8", indices.type(), {entries, indices}) : pshufb(entries, indices);
   }
   std::vector<Value> choices(table.size());
   std::ranges::transform(table, choices.begin(), [&](int entry) { return function.constant(indices.type(), entry); });

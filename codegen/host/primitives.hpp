@@ -25,6 +25,8 @@ class DotProduct {
 
   void add(Value weights, Value activations);
   Value total();
+  /// How far from its start a lane may be.
+  [[nodiscard]] int magnitude() const { return magnitude_; }
 
  private:
   const Isa* isa_;
@@ -32,11 +34,22 @@ class DotProduct {
   Value sum_;
   Value pairs_;  // 16-bit sums, not yet in `sum_`
   int pending_ = 0;
+  int magnitude_ = 0;
 };
 
-// These three need NEON.
-/// The sums of lanes 0 and 1, 2 and 3, and so on, through `low` and then `high`.
-Value add_neighbours(Value low, Value high);
+/// The sum of each of a vector's worth of dot products, as the lanes of one vector; or `by_halves`, those of their low
+/// halves in one, and of their high halves in another. They start at zero, and none has more products than the first.
+/// Vectors are of 32 bytes at most.
+std::vector<Value> sum_lanes(const Isa& isa, std::vector<DotProduct> dots, bool by_halves);
+
+/// A vector of bytes in which each of `bytes` fills eight lanes.
+Value spread(const Isa& isa, Value bytes);
+/// A condition for each bit of the bytes, with which to select lanes of that type.
+Value flags_of(const Isa& isa, Value bytes, Scalar lane);
+/// A vector with a lane from each address.
+Value load_lanes(const Isa& isa, std::span<const Value> addresses, Scalar lane);
+
+// These two need NEON.
 /// Byte i of the result is byte `source(i)` of the 16, or zero if they have no such byte.
 Value pick_bytes(Value bytes, const std::function<int(int)>& source);
 /// Shifts each lane left by `distance(lane)`, or right if that is negative.

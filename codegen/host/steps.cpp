@@ -30,6 +30,7 @@ Steps::Steps(const Format& format, std::int64_t k, const Isa& isa, Rounding roun
     if (product) group = std::min(group, format.run(product->real.field));
     if (product && product->integer) group = std::min(group, format.run(product->integer->field));
   }
+  evens_first = int8 && isa.vector_bytes == kActivationRun && group < kActivationRun;
   const Range plain = code_range(format);
   bias = bf16 ? 0 : code_bias(isa, format);
   codes = {plain.low + bias, plain.high + bias};

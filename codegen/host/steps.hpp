@@ -10,6 +10,7 @@
 #include <string_view>
 
 #include "codegen/format.hpp"
+#include "codegen/host/ir.hpp"
 #include "codegen/host/isa.hpp"
 
 namespace qj::host {
@@ -31,18 +32,27 @@ struct Steps {
   Steps(const Format& format, std::int64_t k, const Isa& isa, Rounding rounding);
 
   bool quantized;
-  bool int8;           // codes meet activations that are rounded to 8 bits
-  bool bf16;           // weights and activations are both rounded to it
-  int weights;         // in a whole step
-  int bytes;           // that they take in a row
-  std::int64_t whole;  // steps
-  int tail;            // the weights that are left after them
-  int group = 0;       // weights over which no scale or minimum changes
-  int bias = 0;        // added to the weights' codes
-  Range codes{};       // with the bias
+  bool int8;                 // codes meet activations that are rounded to 8 bits
+  bool bf16;                 // weights and activations are both rounded to it
+  int weights;               // in a whole step
+  int bytes;                 // that they take in a row
+  std::int64_t whole;        // steps
+  int tail;                  // the weights that are left after them
+  int group = 0;             // weights over which no scale or minimum changes
+  int bias = 0;              // added to the weights' codes
+  Range codes{};             // with the bias
+  bool evens_first = false;  // where each half of a vector of codes is a group, whose sums are then kept apart
 
   [[nodiscard]] std::int64_t count() const { return whole + (tail > 0 ? 1 : 0); }
   [[nodiscard]] int groups() const { return quantized ? weights / group : 0; }
+
+  /// Where a group's entries lie among those of a record, and among the decoder's scales; and the inverse.
+  [[nodiscard]] Value place_of(Value index) const {
+    return evens_first ? (index >> 1) + (index & 1) * (groups() / 2) : index;
+  }
+  [[nodiscard]] int group_at(int place) const {
+    return evens_first ? place * 2 % groups() + place * 2 / groups() : place;
+  }
 
   [[nodiscard]] int operand_bytes() const { return weights * (int8 ? 1 : bf16 ? 2 : 4); }
   [[nodiscard]] static int scales_at() { return kOperandBytes; }

@@ -2,6 +2,7 @@
 // Lanes run along K, and are summed at the row's end. The rows of a tile are taken from far apart, so that each walks
 // through memory in order.
 #include <algorithm>
+#include <utility>
 
 #include "codegen/host/primitives.hpp"
 #include "codegen/host/writer.hpp"
@@ -71,38 +72,42 @@ void add_codes(Writer& kernel, Decoder& decoder, const TileRecords& records, con
   }
 }
 
-/// For vectors that are no longer than a group. Integer sums are folded until each lane is one group's, so a whole
-/// vector of groups shares one conversion and one multiplication.
+/// Integer sums are folded until each lane is one group's, so a whole vector of groups shares one conversion and one
+/// multiplication.
 void add_groups(Writer& kernel, Decoder& decoder, const TileRecords& records, const Sums& sums) {
   const Steps& steps = kernel.steps;
   const int lanes = kernel.isa.lanes();
-  const int group_parts = steps.group / decoder.part_weights();
-  const Value zero = kernel.constant({i32, lanes}, 0);
+  const int part_weights = decoder.part_weights();
+  const int dot_parts = ceil_div(steps.group, part_weights);
+  const DotProduct empty(kernel.isa, steps.codes, kernel.constant({i32, lanes}, 0));
   const Value scales = decoder.scales();
   const std::optional<Value> minimums =
       kernel.problem.format->minimum ? std::optional(decoder.minimums()) : std::nullopt;
 
-  for (int first = 0; first * group_parts < decoder.parts(); first += lanes) {
-    std::vector<Value> codes(std::min(lanes * group_parts, decoder.parts() - first * group_parts));
-    for (int i = 0; i < std::ssize(codes); ++i) codes[i] = decoder.operands(first * group_parts + i, steps.bias);
-    for (int t = 0; t < std::ssize(sums); ++t) {
-      std::vector<DotProduct> dots(lanes, DotProduct(kernel.isa, steps.codes, zero));
-      for (int i = 0; i < std::ssize(codes); ++i)
-        dots[i / group_parts].add(codes[i],
-                                  records.load(t, first * steps.group + i * decoder.part_weights(), codes[i].type()));
-      const Value low = add_neighbours(dots[0].total(), dots[1].total());
-      Value products = add_neighbours(low, add_neighbours(dots[2].total(), dots[3].total()));
+  const auto add_scaled = [&](int t, int place, Value products) {
+    const auto entries = [&](int at, Scalar scalar) { return records.load(t, at + 4 * place, {scalar, lanes}); };
+    const Value unbiased = (steps.bias == 0 ? products : products + entries(steps.offsets_at(), i32)).to(f32);
+    const Value own_scales = scales.slice(place, lanes);
+    const Value x_scales = entries(Steps::scales_at(), f32);
+    if (minimums)
+      accumulate(sums[t],
+                 multiply_add(minimums->slice(place, lanes), entries(steps.sums_at(), f32), unbiased * own_scales),
+                 x_scales);
+    else
+      accumulate(sums[t], unbiased, own_scales * x_scales);
+  };
 
-      const auto entries = [&](int at, Scalar scalar) { return records.load(t, at + 4 * first, {scalar, lanes}); };
-      if (steps.bias != 0) products = products + entries(steps.offsets_at(), i32);
-      const Value x_scales = entries(Steps::scales_at(), f32);
-      if (minimums) {
-        const Value scaled = products.to(f32) * scales.slice(first, lanes);
-        accumulate(sums[t], multiply_add(minimums->slice(first, lanes), entries(steps.sums_at(), f32), scaled),
-                   x_scales);
-      } else {
-        accumulate(sums[t], products.to(f32), scales.slice(first, lanes) * x_scales);
+  for (int first = 0; first < decoder.parts(); first += lanes * dot_parts) {
+    std::vector<Value> codes(std::min(lanes * dot_parts, decoder.parts() - first));
+    for (int t = 0; t < std::ssize(sums); ++t) {
+      std::vector<DotProduct> dots(lanes, empty);
+      for (int i = 0; i < std::ssize(codes); ++i) {
+        if (t == 0) codes[i] = decoder.operands(first + i, steps.bias);
+        dots[i / dot_parts].add(codes[i], records.load(t, (first + i) * part_weights, codes[i].type()));
       }
+      int place = first / dot_parts;
+      for (const Value products : sum_lanes(kernel.isa, dots, steps.evens_first))
+        add_scaled(t, std::exchange(place, place + lanes), products);
     }
   }
 }
@@ -114,6 +119,15 @@ void write_tile(Writer& kernel, const Operands& operands, const std::vector<Valu
 
   std::vector<Weights::Row> starts(rows.size());
   std::ranges::transform(rows, starts.begin(), [&](Value row) { return operands.weights().row(row); });
+  // Each row's next step is staged while the other rows are multiplied. Grids have no tail.
+  std::vector<Value> staged(Decoder::stages(*kernel.problem.format, kernel.isa) ? rows.size() : 0);
+  const auto stage = [&](std::size_t r, Value step) {
+    operands.weights().decoder(starts[r], step, kernel.steps.weights).stage(staged[r]);
+  };
+  for (std::size_t r = 0; r < staged.size(); ++r) {
+    staged[r] = kernel.stack("staged", Decoder::kStagedBytes);
+    stage(r, kernel.constant({i64}, 0));
+  }
   kernel.each_step([&](Value step, int count) {
     const TileRecords records = operands.records(step, token, tokens);
     for (std::size_t r = 0; r < rows.size(); ++r) {
@@ -121,12 +135,14 @@ void write_tile(Writer& kernel, const Operands& operands, const std::vector<Valu
       for (int line = 0; line < kernel.problem.format->bytes_in_line(count); line += kCacheLine)
         (blocks + (kPrefetchBytes + line)).prefetch(1);
       Decoder decoder = operands.weights().decoder(starts[r], step, count);
+      if (!staged.empty()) decoder.use_staged(staged[r]);
       if (!kernel.steps.int8)
         add_floats(decoder, records, tile[r]);
-      else if (kernel.isa.is_neon())
+      else if (kernel.isa.vector_bytes <= kActivationRun)
         add_groups(kernel, decoder, records, tile[r]);
       else
         add_codes(kernel, decoder, records, tile[r]);
+      if (!staged.empty()) stage(r, (step + 1).min(kernel.steps.whole - 1));
     }
   });
 
