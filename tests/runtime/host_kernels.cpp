@@ -12,21 +12,33 @@
 
 namespace qj::host {
 
-TEST_CASE("Every level multiplies every format, for few tokens and for many", "[host]") {
-  const std::vector<Request> requests = every_format(Operation::matmul, 83);
-  for (const std::shared_ptr<Device>& device : every_level()) {
-    const auto kernels = device->prepare(requests);
-    for (std::size_t i = 0; i < requests.size(); ++i) {
-      const Problem& problem = requests[i].problem;
-      REQUIRE(kernels[i]->plan(3) != kernels[i]->plan(19));
-      for (const int tokens : {1 + static_cast<int>(i) % 4,
-                               has_tiles(*device) ? 40 + static_cast<int>(i) : 17 + static_cast<int>(i) % 3}) {
-        INFO(device->info().target << ": " << describe(problem) << ", " << tokens << " tokens");
-        const Trial matmul(problem, tokens);
-        CHECK(matmul.count_wrong(*kernels[i], matmul.run(*kernels[i])) == 0);
-      }
+void check_matmuls(Device& device, const std::vector<Request>& requests) {
+  const auto kernels = device.prepare(requests);
+  for (int i = 0; i < std::ssize(requests); ++i) {
+    const Problem& problem = requests[i].problem;
+    REQUIRE(kernels[i]->plan(3) != kernels[i]->plan(19));
+    std::vector counts{1 + i % 4, 17 + i % 3};
+    if (has_tiles(device)) counts.push_back(40 + i);
+    for (const int tokens : counts) {
+      INFO(device.info().target << ": " << describe(problem) << ", " << tokens << " tokens");
+      const Trial matmul(problem, tokens);
+      CHECK(matmul.count_wrong(*kernels[i], matmul.run(*kernels[i])) == 0);
     }
   }
+}
+
+TEST_CASE("Every level multiplies every format, for few tokens and for many", "[host]") {
+  for (const std::shared_ptr<Device>& device : every_level())
+    check_matmuls(*device, every_format(Operation::matmul, 83));
+}
+
+TEST_CASE("The highest level multiplies each kind of code on any CPU with AVX2", "[host][twins]") {
+  const std::shared_ptr<Device> device = open_level(isa_levels().back());
+  if (!device) QJ_SKIP("this CPU cannot run the highest level or its twins");
+  std::vector<Request> requests;
+  for (const char* format : {"Q4_K", "MXFP4", "IQ2_XS", "IQ1_S", "TQ1_0"})
+    requests.push_back({{Operation::matmul, find_format(format), 512, 83}});
+  check_matmuls(*device, requests);
 }
 
 TEST_CASE("Without 8-bit activations, every format is multiplied in f32", "[host]") {

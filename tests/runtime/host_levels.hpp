@@ -16,6 +16,7 @@
 #include "runtime/library.hpp"
 #include "support/scratch.hpp"
 #include "support/skip.hpp"
+#include "x86_twins.hpp"
 
 namespace qj::host {
 
@@ -34,13 +35,24 @@ inline std::shared_ptr<Library> library_for(std::string_view target, const char*
   return std::make_shared<Library>(options);
 }
 
+/// Through twins if this CPU lacks the level. Null if it cannot run those either.
+inline std::shared_ptr<Device> open_level(const Isa& isa) {
+  if (!missing_feature(isa)) return open_device(library_for(isa.name));
+  const std::optional<Target> host = find_target("avx2");
+  return host && !missing_feature(*host->isa) ? open_twin_device(isa, *host, open_device(library_for("avx2")))
+                                              : nullptr;
+}
+
+/// Twins are slow to compile, so only a full run has them here.
 inline std::vector<std::shared_ptr<Device>> every_level() {
+  const char* const full = std::getenv("QUANTJIT_TEST_FULL");
+  const bool is_full = full != nullptr && std::string_view(full) == "1";
   std::vector<std::shared_ptr<Device>> devices;
   for (const Isa& isa : isa_levels()) {
-    if (missing_feature(isa))
-      test::note_skip(fmt::format("this CPU cannot run {}", isa.name));
+    if (const auto device = is_full || !missing_feature(isa) ? open_level(isa) : nullptr)
+      devices.push_back(device);
     else
-      devices.push_back(open_device(library_for(isa.name)));
+      test::note_skip(fmt::format("this CPU cannot run {}", isa.name));
   }
   return devices;
 }

@@ -69,8 +69,8 @@ TEST_CASE("Tiles are chosen for many tokens of a quantized format, if rounding i
 
 // Token t has a one at place t, so the results are the weights.
 TEST_CASE("Tiles round each weight to a neighbour in bf16, without bias", "[host][tiles]") {
-  if (missing_feature(isa_levels().back())) QJ_SKIP("this CPU cannot run amx");
-  const auto device = open_device(library_for("amx"));
+  const auto device = every_level().back();
+  if (!has_tiles(*device)) return;
   double errors = 0;
   double sizes = 0;
   for (const Problem& problem : every_quantized_format()) {
