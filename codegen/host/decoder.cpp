@@ -73,9 +73,9 @@ Value Decoder::product(const Product& node) const {
     const std::vector<int> at = indices(field, 0, steps_.weights / run, run);
     const auto value_at = [&](int place) { return steps_.group_at(place) * steps_.group / run; };
     if (!steps_.evens_first || run > steps_.group) return read(at).shuffle(steps_.groups(), value_at);
-    std::vector<int> evens, odds;
-    for (std::size_t i = 0; i < at.size(); ++i) (i % 2 == 0 ? evens : odds).push_back(at[i]);
-    return concatenate({read(evens), read(odds)});
+    const auto every_other = [&](int first) { return read(indices(field, first * run, steps_.groups() / 2, 2 * run)); };
+    const Value evens = every_other(0);
+    return concatenate({evens, every_other(1)});
   };
   const Value real = factor(node.real.field, [&](const std::vector<int>& at) {
     const Value bits = fields_.values(node.real.field, at, storage_of(node.real.type));

@@ -163,7 +163,7 @@ Value FieldReader::extract_bytes(const Lanes& lanes) const {
   if (for_all(lanes.count(), [&](int i) { return lanes.distance(i) == lanes.distance(i - i % 4); }))
     return moved(i32, 0, [](int) { return true; });
   if (isa_.vector_bytes <= 32 && isa_.shuffles_bytes && lanes.are_halves_of_nibbles()) {
-    const Value nibbles = shift(isa_, bytes.as(i16), [&](int i) { return -lanes[2 * i].shift; }).as(i8);
+    const Value nibbles = shift(isa_, bytes.as(i16), [&](int i) { return lanes.distance(2 * i); }).as(i8);
     const Value halves =
         nibbles & blocks_.function().constants(bytes.type(), [](int i) { return i % 2 == 0 ? 3 : 12; });
     return look_up(isa_, {0, 1, 2, 3, 1, 0, 0, 0, 2, 0, 0, 0, 3}, halves);

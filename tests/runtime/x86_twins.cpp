@@ -159,7 +159,9 @@ class TwinDevice final : public Device {
   }
   [[nodiscard]] std::vector<std::string> plans(const Request& request, std::int64_t tokens) const override {
     std::vector<std::string> lines;
-    for (const Plan& plan : candidates(request.problem, isa_, tokens_per_matrix(request.problem, tokens), request.preferences)) lines.push_back(plan.text());
+    for (const Plan& plan :
+         candidates(request.problem, isa_, tokens_per_matrix(request.problem, tokens), request.preferences))
+      lines.push_back(plan.text());
     return lines;
   }
   [[nodiscard]] std::uint64_t free_bytes() const override { return native_->free_bytes(); }
