@@ -42,6 +42,7 @@ struct CUstream_st {
   CUcontext context;
   bool blocking;
   std::optional<Capture> capture;
+  CUstream follows = nullptr;  // the stream whose capture an event has drawn it into, until that waits for it in turn
 };
 
 namespace qj::emulation {

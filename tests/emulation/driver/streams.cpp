@@ -22,6 +22,12 @@ CUstream_st& existing(CUstream stream) {
   return *stream;
 }
 
+/// The stream that began the capture which it is part of, or null.
+CUstream origin_of(CUstream stream) {
+  if (is_null(stream)) return nullptr;
+  return existing(stream).capture ? stream : stream->follows;
+}
+
 template <class Predicate>
 void invalidate_captures(CUresult result, const Predicate& conflicts) {
   bool any = false;
@@ -35,7 +41,8 @@ void wait_for(CUstream stream) {
     use_null_stream();
   else
     existing(stream);
-  invalidate_captures(CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED, [&](const CUstream_st& each) { return &each == stream; });
+  invalidate_captures(CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED,
+                      [&](const CUstream_st& each) { return &each == origin_of(stream); });
   finish(stream);
 }
 
@@ -61,7 +68,8 @@ void submit(const Launch& launch, CUstream stream) {
     use_null_stream();
   } else {
     require(existing(stream).context == current_context(), CUDA_ERROR_INVALID_HANDLE);
-    if (auto& capture = stream->capture) {
+    if (auto* const origin = origin_of(stream)) {
+      auto& capture = origin->capture;
       require(!capture->invalidated, CUDA_ERROR_STREAM_CAPTURE_INVALIDATED);
       capture->graph.launches.push_back(launch);
       capture->graph.launches.front().overlaps_previous = false;
@@ -105,7 +113,7 @@ CUresult cuStreamSynchronize(CUstream hStream) {
 CUresult cuStreamBeginCapture(CUstream hStream, CUstreamCaptureMode mode) {
   return call(__func__, [&] {
     require(!is_null(hStream), CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
-    require(!existing(hStream).capture, CUDA_ERROR_ILLEGAL_STATE);
+    require(origin_of(hStream) == nullptr, CUDA_ERROR_ILLEGAL_STATE);
     hStream->capture = {mode, std::this_thread::get_id(), false, {}};
   });
 }
@@ -115,7 +123,11 @@ CUresult cuStreamEndCapture(CUstream hStream, CUgraph* phGraph) {
     *phGraph = nullptr;
     require(existing(hStream).capture.has_value(), CUDA_ERROR_ILLEGAL_STATE);
     const CUstream_st::Capture capture = *std::exchange(hStream->capture, std::nullopt);
+    bool all_joined = true;
+    for (CUstream other : state().streams)
+      if (other->follows == hStream) all_joined = std::exchange(other->follows, nullptr) == nullptr;
     require(!capture.invalidated, CUDA_ERROR_STREAM_CAPTURE_INVALIDATED);
+    require(all_joined, CUDA_ERROR_STREAM_CAPTURE_UNJOINED);
     *phGraph = new CUgraph_st(capture.graph);
   });
 }
@@ -128,6 +140,14 @@ CUresult cuGraphInstantiateWithFlags(CUgraphExec* phGraphExec, CUgraph hGraph, u
   return call(__func__, [&] {
     require(hGraph != nullptr);
     *phGraphExec = new CUgraphExec_st{*hGraph};
+  });
+}
+
+CUresult cuGraphExecUpdate(CUgraphExec hGraphExec, CUgraph hGraph, CUgraphExecUpdateResultInfo* resultInfo) {
+  return call(__func__, [&] {
+    *resultInfo = {};
+    require(hGraphExec->graph.launches.size() == hGraph->launches.size(), CUDA_ERROR_GRAPH_EXEC_UPDATE_FAILURE);
+    hGraphExec->graph = *hGraph;
   });
 }
 
@@ -180,8 +200,8 @@ CUresult cuEventDestroy(CUevent hEvent) {
 
 CUresult cuEventRecord(CUevent hEvent, CUstream hStream) {
   return call(__func__, [&] {
-    hEvent->latest = std::make_shared<Mark>(Mark{hStream, {}});
-    if (defer(hEvent->latest)) return;
+    hEvent->latest = std::make_shared<Mark>(Mark{hStream, {}, origin_of(hStream)});
+    if (hEvent->latest->captured_by != nullptr || defer(hEvent->latest)) return;
     wait_for(hStream);
     hEvent->latest->reached = std::chrono::steady_clock::now();
   });

@@ -100,7 +100,7 @@ void add(CUstream stream, Step step) {
     use_null_stream();
   } else {
     require(state().streams.contains(stream) && stream->context == current_context(), CUDA_ERROR_INVALID_HANDLE);
-    require(!stream->capture, CUDA_ERROR_NOT_SUPPORTED);
+    require(!stream->capture && stream->follows == nullptr, CUDA_ERROR_NOT_SUPPORTED);
   }
   steps_of(stream).push_back(std::move(step));
 }
@@ -163,7 +163,17 @@ CUresult cuMemcpyAsync(CUdeviceptr dst, CUdeviceptr src, size_t ByteCount, CUstr
 
 CUresult cuStreamWaitEvent(CUstream hStream, CUevent hEvent, unsigned) {
   return call(__func__, [&] {
-    if (hEvent->latest) add(hStream, Wait{hEvent->latest});
+    if (!hEvent->latest) return;
+    // A captured graph is one chain of launches, which the streams in it take turns to extend.
+    if (auto* const origin = hEvent->latest->captured_by) {
+      require(origin->capture.has_value());
+      if (hStream == origin)
+        hEvent->latest->stream->follows = nullptr;
+      else
+        hStream->follows = origin;
+      return;
+    }
+    add(hStream, Wait{hEvent->latest});
   });
 }
 
@@ -176,13 +186,22 @@ CUresult cuEventSynchronize(CUevent hEvent) {
   });
 }
 
+CUresult cuCtxSynchronize() {
+  return call(__func__, [&] {
+    for (CUstream stream : state().streams)
+      require(stream->context != current_context() || !stream->capture, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
+    finish_all();
+  });
+}
+
 CUresult cuStreamIsCapturing(CUstream hStream, CUstreamCaptureStatus* captureStatus) {
   return call(__func__, [&] {
     const bool is_null = named(hStream) == nullptr;
     for (CUstream stream : state().streams)
       require(!is_null || !stream->capture || !stream->blocking, CUDA_ERROR_STREAM_CAPTURE_IMPLICIT);
     require(is_null || state().streams.contains(hStream), CUDA_ERROR_INVALID_HANDLE);
-    *captureStatus = !is_null && hStream->capture ? CU_STREAM_CAPTURE_STATUS_ACTIVE : CU_STREAM_CAPTURE_STATUS_NONE;
+    const bool is_active = !is_null && (hStream->capture || hStream->follows != nullptr);
+    *captureStatus = is_active ? CU_STREAM_CAPTURE_STATUS_ACTIVE : CU_STREAM_CAPTURE_STATUS_NONE;
   });
 }
 

@@ -16,6 +16,7 @@ namespace qj::emulation {
 struct Mark {
   CUstream stream;
   std::optional<std::chrono::steady_clock::time_point> reached;
+  CUstream captured_by = nullptr;
 };
 
 /// Each keeps its work for later and returns true, if the stream has such work already.
