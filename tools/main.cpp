@@ -192,7 +192,7 @@ void define_prewarm(CLI::App& app) {
   auto [command, options] = add_command(app, "prewarm", "Compile a model's kernels into the cache", prewarm);
   add_matrices(command, options.selection);
   add_targets(command, "--target", options.targets,
-              "Such as sm_86, compute_75 or cpu (default: the GPUs here, or else the CPU)");
+              "Such as sm_86, compute_75 or cpu (default: the GPUs here, and for a model or with no GPU the CPU)");
   add_threads(command, options.threads);
   command.add_flag("--check", options.check_only, "Compile nothing, and fail if a kernel is missing");
   command.add_flag("--json", options.json, "Print JSON");

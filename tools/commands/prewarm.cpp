@@ -12,13 +12,23 @@
 namespace qj::tools {
 namespace {
 
+/// Whether a GPU could fetch its experts from host memory, which it then multiplies by as they lie.
+bool can_stream(const Projection& projection) {
+  return projection.routed() && std::ranges::all_of(projection.matrices(), [](const Matrix& matrix) {
+           return matrix.format != QJ_FORMAT_MXFP8 && matrix.row_bytes() * matrix.n % QJ_ALIGNMENT == 0;
+         });
+}
+
 std::vector<quantjit::Problem> problems_to_warm(const std::vector<Projection>& projections,
                                                 const Selection& selection) {
+  const bool is_model = !selection.model.empty();
+  const bool packs = std::ranges::count(or_default(selection.layouts, {QJ_PACKED}), QJ_PACKED) > 0;
   std::vector<qj_operation> usual{QJ_MATMUL};
-  if (std::ranges::count(or_default(selection.layouts, {QJ_PACKED}), QJ_PACKED) > 0) usual.push_back(QJ_PACK);
-  // An engine packs its embeddings only if they double as the output matrix.
-  Selection lookups = selection;
-  lookups.layouts = {QJ_PACKED, QJ_UNPACKED};
+  if (packs) usual.push_back(QJ_PACK);
+  if (packs && is_model) usual.push_back(QJ_UNPACK);  // an engine that packs in place must be able to undo it
+  // An engine packs its embeddings only if they double as the output matrix, and its experts only if they fit the card.
+  Selection either_layout = selection;
+  either_layout.layouts = {QJ_PACKED, QJ_UNPACKED};
   // MXFP8 input starts as floats, of a type that the options do not say.
   const auto reads_input = [](qj_operation operation) { return operation == QJ_MATMUL || operation == QJ_QUANTIZE; };
   Selection floats;
@@ -31,19 +41,20 @@ std::vector<quantjit::Problem> problems_to_warm(const std::vector<Projection>& p
     problems.insert(problems.end(), more.begin(), more.end());
   };
   for (const Projection& projection : projections) {
+    const bool streams = is_model && selection.layouts.empty() && can_stream(projection);
     for (const qj_operation operation : or_default(selection.operations, usual)) {
       if (operation != QJ_PACK)
-        add(problems_of(projection, operation, selection));
+        add(problems_of(projection, operation, streams && operation == QJ_MATMUL ? either_layout : selection));
       else
         for (const Matrix& matrix : projection.matrices()) problems.push_back(matrix.pack());
     }
     if (selection.operations.empty() && projection.has_embedding())
-      add(problems_of(projection, QJ_DEQUANTIZE, lookups));
+      add(problems_of(projection, QJ_DEQUANTIZE, either_layout));
     if (quantizes) add(problems_of(projection.each_alone().front(), QJ_QUANTIZE, floats));
   }
   // Packing that was not asked for serves only the matmuls.
   const auto is_incidental = [&](const quantjit::Problem& one) {
-    return one.operation == QJ_PACK && selection.operations.empty();
+    return (one.operation == QJ_PACK || one.operation == QJ_UNPACK) && selection.operations.empty();
   };
   if (std::ranges::all_of(problems, is_incidental))
     throw std::runtime_error("there is no matrix that has kernels for the operations and types asked for");
@@ -61,7 +72,10 @@ void prewarm(const PrewarmOptions& options) {
   report_skipped(projections.skipped);
   const std::vector<quantjit::Problem> problems = problems_to_warm(projections.chosen, options.selection);
   const quantjit::Library library = open_library(options.threads);
-  const std::vector<std::string> targets = options.targets.empty() ? detect_targets(library) : options.targets;
+  std::vector<std::string> targets = options.targets.empty() ? detect_targets(library) : options.targets;
+  // The layers and experts of a model that do not fit the card run on the CPU.
+  if (options.targets.empty() && projections.model)
+    targets.emplace_back(quantjit::Device(library, "cpu").info().target);
   require_targets(library, targets);
 
   qj_prewarm_report total{};
