@@ -43,6 +43,7 @@ if(CMAKE_SYSTEM_PROCESSOR STREQUAL "aarch64" AND CMAKE_COMPILER_IS_GNUCXX AND CM
   add_compile_definitions(_Float16=__fp16)
 endif()
 add_subdirectory(tools)
+add_subdirectory(integrations/llama.cpp)
 include(cmake/install.cmake)
 if(PROJECT_IS_TOP_LEVEL)
   include(packaging/debian.cmake)

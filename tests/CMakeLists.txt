@@ -22,6 +22,8 @@ if(NOT CMAKE_CROSSCOMPILING)
   add_subdirectory(emulation)
 endif()
 
+add_subdirectory(llama)
+
 function(qj_add_test_program folder)
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${folder}/*.cpp)
   if(NOT sources)
