@@ -1,14 +1,19 @@
 # Outside libraries. All are linked statically or used as headers, so the one shared library clashes with nothing.
 find_package(Threads REQUIRED)
-find_package(fmt REQUIRED)
 find_package(nlohmann_json REQUIRED)
+
+# qj::fmt
+find_package(fmt REQUIRED)
+add_library(qj_fmt STATIC ${CMAKE_CURRENT_LIST_DIR}/fmt.cpp)
+add_library(qj::fmt ALIAS qj_fmt)
+target_include_directories(qj_fmt SYSTEM PUBLIC $<TARGET_PROPERTY:fmt::fmt-header-only,INTERFACE_INCLUDE_DIRECTORIES>)
 
 # qj::spdlog. Its own header-only target would link the shared fmt.
 find_path(SPDLOG_INCLUDE spdlog/spdlog.h REQUIRED)
 add_library(qj::spdlog INTERFACE IMPORTED)
 target_include_directories(qj::spdlog INTERFACE ${SPDLOG_INCLUDE})
 target_compile_definitions(qj::spdlog INTERFACE SPDLOG_FMT_EXTERNAL)
-target_link_libraries(qj::spdlog INTERFACE fmt::fmt-header-only Threads::Threads)
+target_link_libraries(qj::spdlog INTERFACE qj::fmt Threads::Threads)
 
 # qj::xxhash
 find_path(XXHASH_INCLUDE xxhash.h REQUIRED)

@@ -1,2 +1,2 @@
 qj_add_layer()
-target_link_libraries(qj_codegen PUBLIC qj_templates fmt::fmt-header-only PRIVATE qj::llvm)
+target_link_libraries(qj_codegen PUBLIC qj_templates qj::fmt PRIVATE qj::llvm)

@@ -4,7 +4,7 @@ find_program(QUANTJIT_TEST_PYTHON python3 HINTS ${PROJECT_BINARY_DIR}/venv/bin D
 
 add_library(qj_test_support STATIC support/main.cpp)
 target_include_directories(qj_test_support PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
-target_link_libraries(qj_test_support PUBLIC Catch2::Catch2 fmt::fmt-header-only Threads::Threads ${CMAKE_DL_LIBS})
+target_link_libraries(qj_test_support PUBLIC Catch2::Catch2 qj::fmt Threads::Threads ${CMAKE_DL_LIBS})
 # Catch2's macros take several times as long to optimize as the tests take to run.
 target_compile_options(qj_test_support PUBLIC -O0)
 
@@ -50,10 +50,20 @@ set_source_files_properties(runtime/arm_emulator.cpp PROPERTIES COMPILE_DEFINITI
 add_library(qj_kernel_server OBJECT EXCLUDE_FROM_ALL arm/kernel_server.c)  # for the linter; its test builds it for Arm
 qj_add_test_program(tools qj_tools quantjit::quantjit)
 qj_add_test_program(operations quantjit::quantjit qj_codegen)  # the descriptions say where test weights keep scales
+# The two large programs precompile their common headers, unless ccache or its like is in use, which would then cache
+# nothing. A file with options of its own just reads the headers.
+if(NOT CMAKE_CXX_COMPILER_LAUNCHER)
+  foreach(program test_runtime test_operations)
+    target_precompile_headers(${program} PRIVATE
+      support/catch.hpp <filesystem> <functional> <map> <optional> <set> <span> <fmt/format.h>)
+    target_compile_options(${program} PRIVATE -Wno-error=invalid-pch)
+  endforeach()
+endif()
 
 # The operations run on each kind of device. Their harness does the arithmetic, and includes no Catch2.
 file(GLOB harness CONFIGURE_DEPENDS operations/harness/*.cpp)
-set_source_files_properties(${harness} PROPERTIES COMPILE_OPTIONS "-O2;-ffp-contract=off;${QJ_HOST_VECTORS}")
+set_source_files_properties(${harness} PROPERTIES
+  COMPILE_OPTIONS "-O2;-ffp-contract=off;${QJ_HOST_VECTORS}" SKIP_PRECOMPILE_HEADERS ON)
 set_tests_properties(operations PROPERTIES ENVIRONMENT QUANTJIT_TEST_DEVICE=cpu)
 qj_add_test(operations-gpu SKIPPABLE ENVIRONMENT QUANTJIT_TEST_DEVICE=cuda:0 COMMAND $<TARGET_FILE:test_operations>)
 if(QJ_EMULATION_ENVIRONMENT)

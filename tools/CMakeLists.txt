@@ -3,7 +3,7 @@ qj_add_layer()
 find_package(CLI11 REQUIRED)
 target_link_libraries(qj_tools
   PUBLIC quantjit::quantjit qj_platform
-  PRIVATE CLI11::CLI11 fmt::fmt-header-only nlohmann_json::nlohmann_json)
+  PRIVATE CLI11::CLI11 qj::fmt nlohmann_json::nlohmann_json)
 
 # The command carries the completion scripts.
 set(entries "")

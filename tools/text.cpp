@@ -33,7 +33,7 @@ std::string csv_field(std::string_view text) {
   std::string field = printable(text);
   const std::size_t first = field.find_first_not_of(' ');
   if (first != std::string::npos && std::string_view("=+-@").find(field[first]) != std::string_view::npos)
-    field.insert(0, "'");
+    field.insert(field.begin(), '\'');
   if (field.find_first_of(",;\"") == std::string::npos) return field;
   std::string enclosed = "\"";
   for (const char c : field) enclosed.append(c == '"' ? 2 : 1, c);
