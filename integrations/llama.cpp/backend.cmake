@@ -11,6 +11,9 @@ function(qj_add_llama_backend target tree)
   list(JOIN version . version)
   execute_process(COMMAND git rev-parse HEAD WORKING_DIRECTORY ${ggml}
                   OUTPUT_VARIABLE commit OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
+  if(NOT commit)
+    set(commit unknown)
+  endif()
 
   set(here ${CMAKE_CURRENT_FUNCTION_LIST_DIR})
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${here}/*.cpp)

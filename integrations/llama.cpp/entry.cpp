@@ -1,5 +1,4 @@
 // What ggml calls when it loads this library: a check that it is the ggml we were built for, then the adoption.
-#include <array>
 #include <string>
 #include <string_view>
 
@@ -10,11 +9,13 @@
 namespace qj::llama {
 namespace {
 
+constexpr std::string_view kOurCommit = QJ_GGML_COMMIT;
+constexpr std::string_view kNoCommit = "unknown";
+
 /// ggml names its commit by a short hash, perhaps with "-dirty", or as "unknown" outside git.
 bool may_be_same_commit(std::string_view theirs) {
-  constexpr std::string_view kOurs = QJ_GGML_COMMIT;
-  return kOurs.empty() || theirs.empty() || theirs == "unknown" ||
-         kOurs.starts_with(theirs.substr(0, theirs.find('-')));
+  return kOurCommit == kNoCommit || theirs.empty() || theirs == kNoCommit ||
+         kOurCommit.starts_with(theirs.substr(0, theirs.find('-')));
 }
 
 /// What can be asked of the host's structs and enums without touching one.
@@ -33,7 +34,7 @@ bool is_our_host() {
   const bool is_same_release = std::string_view(ggml_version()) == QJ_GGML_VERSION && may_be_same_commit(ggml_commit());
   if (is_same_release && has_same_layouts()) return true;
   tell(std::string("error: this backend was built for ggml " QJ_GGML_VERSION " (") +
-       std::string(QJ_GGML_COMMIT).substr(0, 9) + "), and the program has " + ggml_version() + " (" + ggml_commit() +
+       std::string(kOurCommit.substr(0, 9)) + "), and the program has " + ggml_version() + " (" + ggml_commit() +
        (is_same_release ? ") with other structs" : ")") +
        ". It stays off until it is built against the program's tree");
   return false;
