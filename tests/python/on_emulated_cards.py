@@ -53,6 +53,13 @@ assert download(packed.data).tobytes()[: weight.data.nbytes] != weight.data.toby
 np.testing.assert_array_equal(download(operations.unpack(packed).data), weight.data)
 assert_near(download(operations.dequantize(packed)), values, 1e-14)
 
+# A view of GGUF bytes may start anywhere, and so may each of these experts.
+view = upload(np.insert(weight.data.ravel(), 0, [0, 0]))[2:].reshape(weight.data.shape)
+view = packed._replace(data=view)
+np.testing.assert_array_equal(download(operations.unpack(operations.pack(view)).data), weight.data)
+odd, odd_values = sample("Q8_0", (2, 3, 32))
+assert_near(download(operations.dequantize(odd._replace(data=upload(odd.data)))), odd_values, 1e-14)
+
 random = np.random.default_rng(1)
 for tokens in (1, 20):
     x, ids = random.normal(size=(tokens, K)).astype(np.float32), random.integers(0, EXPERTS, (tokens, 2), np.int32)

@@ -40,4 +40,6 @@ got = head(down(up(x).tanh()))
 wanted = linear(linear(linear(x.double(), *defined["up"]).tanh(), *defined["down"]), *defined["head"])
 assert_near(got, wanted, 3 * INT8)
 assert_near(*(torch.autograd.grad(y, x, seed.to(y))[0] for y in (got, wanted)), 3 * INT8)
+with torch.autocast(device, torch.bfloat16):
+    assert down(torch.zeros(down.stop - down.start, device=device)).dtype == torch.bfloat16
 dist.destroy_process_group()

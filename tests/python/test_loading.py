@@ -3,6 +3,7 @@
 import copy
 
 import diffusers
+import gguf
 import numpy as np
 import pytest
 import torch
@@ -63,6 +64,22 @@ def test_a_file_in_parts_with_other_names(tensors_and_model, tmp_path):
     write_gguf(tmp_path / "model.gguf", "any", tensors, split_max_tensors=10)
     path = tmp_path / "model-00001-of-00002.gguf"
     assert_near(qt.load_gguf(small(), path, rename=lambda name: name.partition(".")[2] or None)(IDS), wanted(IDS))
+
+
+@pytest.mark.parametrize("name", ["0.weight", "1.weight"])
+def test_a_tied_tensor_under_one_name(name, tmp_path):
+    model, weight = nn.Sequential(nn.Embedding(64, 64), nn.Linear(64, 64, False)), quantized(torch.randn(64, 64))
+    model[1].weight = model[0].weight
+    qt.load_gguf(model, write_gguf(tmp_path / "model.gguf", "any", {name: weight}))
+    assert model[1].weight is model[0].weight
+    assert_near(model(IDS), values_of(weight)[IDS] @ values_of(weight).T)
+
+
+def test_a_big_endian_file(tmp_path):
+    tensors = {"weight": np.ones((2, 2), np.float32)}
+    path = write_gguf(tmp_path / "model.gguf", "any", tensors, endianess=gguf.GGUFEndian.BIG)
+    with pytest.raises(ValueError, match="is big-endian"):
+        qt.load_gguf(nn.Linear(2, 2, False), path)
 
 
 def test_tensors_that_comfyui_reshaped(tmp_path):

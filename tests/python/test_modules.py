@@ -99,25 +99,76 @@ def test_a_checkpoint_of_another_format_with_rows_as_long(device):
 
 def saved_and_loaded(layer, **options):
     torch.save(layer, file := io.BytesIO(), **options)
-    return torch.load(io.BytesIO(file.getvalue()), "cpu", weights_only=False)
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
 
 
 @pytest.mark.parametrize(
-    "duplicate",
-    [
-        copy.deepcopy,
-        lambda layer: pickle.loads(pickle.dumps(layer)),
-        saved_and_loaded,
-        lambda layer: saved_and_loaded(layer, _use_new_zipfile_serialization=False),
-    ],
+    "duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model)), saved_and_loaded]
 )
-def test_pickling(duplicate, device):
+def test_a_duplicate_is_packed_and_tied(duplicate, device):
     layer = layer_on(device)
-    twin = duplicate(layer)
-    assert torch.equal(twin.weight.cpu(), BYTES)
-    assert layer.quantized.packed
-    for each in (layer, twin, twin.to(device)):
-        assert_works(each)
+    model = nn.Sequential(qt.Embedding(layer.quantized), layer)
+    for _ in range(2):
+        twin = duplicate(model)
+        assert twin[0].weight is twin[1].weight
+        assert twin[1].weight.data_ptr() != layer.weight.data_ptr()
+        for each in (layer, twin[1]):
+            assert each.quantized.packed
+            assert each.weight.device.type == device
+            assert_works(each)
+    assert duplicate(layer.to("meta")).weight.is_meta
+
+
+def test_a_pickle_holds_gguf_bytes(device, monkeypatch):
+    layer = layer_on(device)
+    shallow = copy.copy(layer)
+    torch.save(layer, file := io.BytesIO())
+    assert_works(shallow)
+    monkeypatch.undo()
+    twin = torch.load(io.BytesIO(file.getvalue()), "cpu", weights_only=False)
+    assert torch.equal(twin.weight, BYTES)
+    assert_works(twin)
+
+
+def test_torchs_older_file_format(device):
+    assert_works(saved_and_loaded(layer_on(device), _use_new_zipfile_serialization=False).to(device))
+
+
+def test_loading_keeps_the_address_that_a_graph_captured(device):
+    layer = qt.Linear(sample(seed=1, scaled=True)[0], torch.zeros(N)).to(device)
+    captured = layer.quantized._replace(data=layer.weight.data)
+    layer.load_state_dict(layer_on(device).state_dict())
+    assert layer.weight.data_ptr() == captured.data.data_ptr()
+    assert_near(qt.linear(X.to(device), captured), X.double() @ VALUES.T)
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_training_after_loading_in_inference_mode(packed, device, monkeypatch):
+    if not packed:
+        monkeypatch.undo()
+    layer, x = qt.Linear(WEIGHT).to(device), X.to(device, copy=True).requires_grad_()
+    with torch.inference_mode():
+        layer.load_state_dict(layer.state_dict())
+    layer(x).sum().backward()
+    assert_near(x.grad, VALUES.sum(0).expand(3, K))
+
+
+def test_a_replica_as_data_parallel_makes_it(device):
+    layer = layer_on(device)
+    replica = layer._replicate_for_data_parallel()
+    replica.weight = layer.weight.detach()
+    assert_works(replica)
+
+
+def test_a_layer_is_refused_when_it_is_made():
+    with pytest.raises(ValueError, match=r"bias is \[3\]"):
+        qt.Linear(WEIGHT, torch.ones(3))
+    with pytest.raises(ValueError, match=r"is \[63, 144\]"):
+        qt.Linear(WEIGHT._replace(data=WEIGHT.data[1:]))
+    with pytest.raises(ValueError, match="must be one matrix"):
+        qt.Embedding(sample(shape=(2, N, K))[0])
+    with pytest.raises(TypeError, match="must be a Weight"):
+        qt.Linear(VALUES)
 
 
 def test_packed_bytes_that_moved_unawares(card):

@@ -52,6 +52,17 @@ def test_any_batch_dimensions_and_strides():
     assert_near(qn.linear(unaligned, W._replace(data=np.asfortranarray(W.data))), X @ VALUES.T)
 
 
+@pytest.mark.parametrize("format", ["F16", "MXFP8", "Q8_0"])
+def test_bytes_that_are_not_aligned(format):
+    """Nor are these experts' rows and scales a multiple of 16 bytes long."""
+    weight, values = sample(format, (3, 5, 32))
+    shifted = weight._replace(data=np.frombuffer(b"\0" + weight.data.tobytes(), np.uint8, offset=1))
+    shifted = shifted._replace(data=shifted.data.reshape(weight.data.shape))
+    for each in (weight, shifted):
+        np.testing.assert_array_equal(qn.dequantize(each), values)
+    assert_near(qn.linear(X[0, :32], shifted, ids=np.array([2, 1])), values[[2, 1]] @ X[0, :32])
+
+
 def test_calls_that_differ_in_one_thing():
     """Each must be told from the others, whose outlines the launcher remembers."""
     (other, other_values), product = sample("Q4_0"), X @ VALUES.T
@@ -129,6 +140,9 @@ REFUSALS = [
     (TypeError, "are float32", lambda: qn.Weight.from_bytes(X, "Q4_K")),
     (TypeError, "data of Q4_K .* is float32", lambda: qn.linear(X, W._replace(data=W.data.astype(np.float32)))),
     (TypeError, "x is float32, and must be uint8", lambda: qn.linear(X, W, x_scales=W.data[:3, :8])),
+    (TypeError, "must be a Weight", lambda: qn.linear(X, VALUES)),
+    (TypeError, "not a ndarray", lambda: qn.gated(X, W, VALUES)),
+    (ValueError, r"GGUF bytes must be \[64, 144\]", lambda: qn.linear(X, W._replace(data=W.data.ravel()))),
     (ValueError, r"x is \[3, 255\]", lambda: qn.linear(X[:, 1:], W)),
     (ValueError, r"bias is \[3\], and must be \[64\]", lambda: qn.linear(X, W, normal(3))),
     (ValueError, r"multiplier is \[1\]", lambda: qn.linear(X, MANY._replace(multiplier=normal(1)), ids=IDS)),

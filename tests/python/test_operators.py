@@ -3,6 +3,7 @@
 import pytest
 import torch
 from reference import EXPERTS, ROUNDING, TOP_K, K, N, assert_near, full_only, sample
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -93,6 +94,51 @@ def test_results_and_gradients(name, device):
     assert torch.equal(direct, ours(**inputs))
 
 
+@pytest.mark.parametrize("name", ["plain", "gated", "combined"])
+def test_gradients_of_gradients(name, device):
+    inputs, ours, defined = case(device, **CASES[name])
+
+    def gradient_of(function):
+        return lambda **given: torch.autograd.grad(function(**given).square().sum(), given["x"], create_graph=True)[0]
+
+    assert_same_with_gradients(gradient_of(ours), gradient_of(defined), inputs)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_derivatives_that_are_refused(device):
+    weight, x = on(device)[0], torch.randn(3, K, device=device)
+    with pytest.raises(NotImplementedError, match="forward-mode"):
+        torch.func.jvp(lambda x: qt.linear(x, weight), (x,), (x,))
+    with pytest.raises(NotImplementedError, match="multiplier is a constant"):
+        qt.linear(x, weight._replace(multiplier=torch.ones(1, device=device, requires_grad=True))).sum().backward()
+
+
+def test_subclasses_that_have_no_address(device):
+    (weight, values), x = on(device), torch.randn(3, K, device=device)
+    bias, multiplier = (AsyncCollectiveTensor(torch.full([size], 3.0, device=device)) for size in (N, 1))
+    assert_near(qt.linear(x, weight, bias), x.double() @ values.T + 3)
+    weight = weight._replace(multiplier=multiplier)
+    assert_near(qt.linear(x, weight), 3 * x.double() @ values.T)
+    assert_near(qt.embedding(torch.tensor([5], device=device), weight), 3 * values[5:6])
+
+
+def test_inputs_that_are_broadcast_negated_or_empty(device):
+    (weight, values), x = on(device), torch.randn(3, K, device=device)
+    bias = torch.ones(1, dtype=torch.float16, device=device).expand(N)
+    for view in (x[:1].expand(5, K), torch.complex(x, x).conj().imag):
+        assert_near(qt.linear(view, weight, bias), view.double() @ values.T + 1)
+    nothing = x[:0].requires_grad_()
+    assert torch.autograd.grad(qt.linear(nothing, weight).sum(), nothing)[0].shape == (0, K)
+
+
+def test_another_default_device(device):
+    x = torch.randn(3, K, device=device)
+    weight, values = sample(scaled=True)
+    with torch.device("meta"):
+        y = qt.linear(x, qt.to(weight, device))
+    assert_near(y, x.double().cpu().numpy() @ values.T)
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_halves(dtype, device):
     weight, values = on(device)
@@ -135,11 +181,17 @@ def test_a_plain_matmul_does_not_keep_its_input(device):
     assert saved == [torch.uint8]
 
 
+def test_quantizing_an_input_that_needs_a_gradient(device):
+    x = torch.randn(3, K, device=device)
+    assert all(map(torch.equal, qt.quantize_mxfp8(x.clone().requires_grad_()), qt.quantize_mxfp8(x)))
+
+
 def test_autocast(device):
     weight, values = on(device)
     x = torch.randn(3, K, device=device)
     with torch.autocast(device, torch.bfloat16):
         y = qt.linear(x, weight)
+        assert qt.linear(x.to("meta"), qt.to(weight, "meta")).dtype == x.dtype
     assert y.dtype == torch.bfloat16
     assert_near(y, x.double() @ values.T)
 
@@ -200,6 +252,8 @@ def test_refusals(device):
         qt.linear(torch.zeros(3, device=device), weight)
     with pytest.raises(TypeError, match="NumPy's"):
         qt.linear(torch.zeros(K, device=device), sample()[0])
+    with pytest.raises(TypeError, match="ndarray is no tensor"):
+        qt.linear(torch.zeros(K).numpy(), weight)
     with pytest.raises(ValueError, match="bias is on meta"):
         qt.linear(torch.zeros(K, device=device), weight, torch.zeros(N, device="meta"))
     with pytest.raises(ValueError, match="x is on meta"):

@@ -6,7 +6,7 @@ from collections.abc import Hashable
 from typing import Any, Generic, NamedTuple, TypeAlias
 
 from quantjit import _capi
-from quantjit.weight import A, Weight, byte_shape
+from quantjit.weight import SCALED_CODES, A, Weight, byte_shape
 
 DType: TypeAlias = Any
 Shape: TypeAlias = tuple[int, ...]
@@ -15,7 +15,6 @@ FLOATS = {"float32": _capi.F32, "float16": _capi.F16, "bfloat16": _capi.BF16}
 ACTIVATIONS = {"swiglu": _capi.SWIGLU, "geglu": _capi.GEGLU, "swiglu_clamped": _capi.SWIGLU_CLAMPED}
 BYTES = ("uint8",)
 INDICES = ("int32", "int64")
-SCALED_CODES = 32  # of MXFP8, to one scale
 
 
 @functools.cache
@@ -32,6 +31,12 @@ def require(name: str, array: A, dtypes: tuple[str, ...] | dict[str, int], devic
         raise ValueError(f"{name} is on {array.device}, and must be on {device} with the weight")
     if shapes and array.shape not in shapes:
         raise ValueError(f"{name} is {list(array.shape)}, and must be {' or '.join(str(list(s)) for s in shapes)}")
+
+
+def as_weight(weight: Weight[A]) -> Weight[A]:
+    if not isinstance(weight, Weight):
+        raise TypeError(f"a weight must be a Weight, as Weight.from_bytes gives, and not a {type(weight).__name__}")
+    return weight
 
 
 def require_float(dtype: DType) -> None:

@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import math
 from collections.abc import Hashable
 
 from quantjit import _capi, _library
@@ -67,17 +66,12 @@ def packed_bytes(device: Hashable, format: str, shape: tuple[int, ...]) -> int:
 @functools.cache
 def _signature(device: Hashable) -> int:
     """Packed arrays are this many bytes longer than they need be. Frameworks move arrays without asking, and bytes that
-    were packed for another target then have the wrong length, where they would otherwise give wrong results."""
+    were packed for another target, or only flattened, then have the wrong length instead of wrong results."""
     library = _library.describe()
     target = next(found["target"] for found in library["devices"] if found["name"] == str(device))
-    return int(library["targets"].index(target))
+    return 1 + int(library["targets"].index(target))
 
 
 def data_shape(device: Hashable, format: str, shape: tuple[int, ...], packed: bool) -> tuple[int, ...]:
     plain = byte_shape(format, shape)
     return (packed_bytes(device, format, shape) + _signature(device),) if packed else plain
-
-
-def scales_offset(format: str, shape: tuple[int, ...]) -> int:
-    """Where the scales begin in unpacked bytes; 0 if the format keeps them in its blocks."""
-    return math.prod(shape) if format == "MXFP8" else 0

@@ -7,30 +7,21 @@ from collections.abc import Hashable
 from typing import Any, Generic, TypeAlias
 
 from quantjit import _capi, _kernels
-from quantjit._calls import (
-    FLOATS,
-    SCALED_CODES,
-    DType,
-    Matmul,
-    Shape,
-    decoded_shape,
-    name_of,
-    quantized_shapes,
-)
-from quantjit._kernels import data_shape, kernel, scales_offset
+from quantjit._calls import FLOATS, DType, Matmul, Shape, decoded_shape, name_of, quantized_shapes
+from quantjit._kernels import data_shape, kernel
 from quantjit._outlines import (
     IDS,
     OPTIONAL,
     UP,
     UP_MULTIPLIER,
     WORKSPACE_FIELD,
-    X_SCALES,
     Y_FIELD,
     Outline,
+    needs_alignment,
     outline,
     require_bytes,
 )
-from quantjit.weight import A, Weight, byte_shape
+from quantjit.weight import A, Weight
 
 Likeness: TypeAlias = tuple[object, ...]  # all that an outline depends on
 _MOST_KNOWN = 1 << 14  # a model's few shapes times the token counts that it meets
@@ -62,10 +53,13 @@ class Launcher(ABC, Generic[A]):
     def wait(self, device: Hashable) -> None:
         """Returns when the stream's work is done."""
 
-    def copy(self, array: A) -> A:
-        result = self.empty(array.shape, array.dtype, array.device)
-        result[...] = array
-        return result
+    def _aligned(self, array: A) -> A:
+        """A view may start at any byte."""
+        if self.address(array) % _capi.ALIGNMENT == 0:
+            return array
+        copy = self.empty(array.shape, array.dtype, array.device)
+        copy[...] = array
+        return copy
 
     def _indices(self, array: A) -> A:
         # Narrowing alone would turn 2^32 into the valid index 0.
@@ -76,11 +70,19 @@ class Launcher(ABC, Generic[A]):
         held.append(array := self.dense(array, dtype))
         return self.address(array)
 
-    def _bytes(self, held: list[A], weight: Weight[A]) -> tuple[int, int]:
-        """The addresses of a weight's blocks, and of its scales if they lie apart."""
-        offset = require_bytes(weight)
-        blocks = self._hold(held, weight.data, self.uint8)
-        return blocks, offset and blocks + offset
+    def _bytes(self, held: list[A], weight: Weight[A], expert: int | None = None) -> tuple[int, int]:
+        """The addresses of a weight's blocks, or of one expert's, and of its scales if they lie apart."""
+        require_bytes(weight)
+        if weight.packed:
+            skipped = (
+                expert * _kernels.packed_bytes(weight.data.device, weight.format, weight.shape[-2:]) if expert else 0
+            )
+            return self._hold(held, self._aligned(weight.data), self.uint8) + skipped, 0
+        planes = [plane if expert is None or plane.ndim == 2 else plane[expert] for plane in weight.planes()]
+        if needs_alignment(weight):
+            planes = [self._aligned(plane) for plane in planes]
+        blocks, *scales = (self._hold(held, plane, self.uint8) for plane in planes)
+        return blocks, scales[0] if scales else 0
 
     def matmul(self, call: Matmul[A]) -> A:
         """Checks a call the first time that it sees its like. After that, only addresses are left to fill in."""
@@ -99,13 +101,13 @@ class Launcher(ABC, Generic[A]):
             if len(self._known) >= _MOST_KNOWN:
                 self._known.clear()
             known = self._known[likeness] = outline(call, self.uint8, self.int32, self.float32)
-        handle, y_shape, room, fields, operands, _ = known
+        handle, y_shape, room, fields, operands, aligned, _ = known
 
         dense, address, fields = self.dense, self.address, fields.copy()
         if ids is not None:
             arrays[IDS] = self._indices(ids)
-        if x_scales is not None and address(x_scales) % _capi.ALIGNMENT:
-            arrays[X_SCALES] = self.copy(x_scales)
+        for index in aligned:
+            arrays[index] = self._aligned(arrays[index])
         for index, its_type, field in operands:
             arrays[index] = array = dense(arrays[index], its_type)
             fields[field] += address(array)
@@ -130,26 +132,22 @@ class Launcher(ABC, Generic[A]):
         device, (_, format, shape, _) = y.device, weight
         count = shape[-2] if rows is None else math.prod(rows.shape)
         held: list[A] = []
-        blocks, scales = self._bytes(held, weight)
+        blocks, scales = self._bytes(held, weight, expert)
         multiplier = 0 if weight.multiplier is None else self._hold(held, weight.multiplier, self.float32)
         if count == 0:
             return  # an empty array's address may be NULL, which means every row
-        matrix = shape[-2:]
-        if weight.packed:
-            stride = _kernels.packed_bytes(device, format, matrix)
-        else:
-            stride = scales_offset(format, matrix) or math.prod(byte_shape(format, matrix))
         arguments = _capi.DEQUANTIZE_ARGS.pack(
             _capi.DEQUANTIZE_ARGS.size,
-            blocks + expert * stride,
+            blocks,
             self.address(y),
             0,  # y_stride
             0 if rows is None else self._hold(held, self._indices(rows), self.int32),
             count,
             multiplier and multiplier + expert * ctypes.sizeof(ctypes.c_float),
-            scales and scales + expert * stride // SCALED_CODES,
+            scales,
         )
-        handle = kernel(device, _capi.DEQUANTIZE, format, matrix, weight.packed, _capi.F32, FLOATS[name_of(y.dtype)])
+        output = FLOATS[name_of(y.dtype)]
+        handle = kernel(device, _capi.DEQUANTIZE, format, shape[-2:], weight.packed, _capi.F32, output)
         _capi.check(_capi.dequantize(handle, arguments, self.stream(device)))
 
     def quantize(self, x: A, tiled: bool) -> tuple[A, A]:

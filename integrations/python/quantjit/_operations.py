@@ -1,9 +1,8 @@
 """The public operations, which `quantjit.numpy` and `quantjit.torch` each bind to their own arrays."""
 
-import math
 from typing import Generic
 
-from quantjit._calls import BYTES, SCALED_CODES, DType, Matmul, require, scale_shape
+from quantjit._calls import BYTES, DType, Matmul, as_weight, require, scale_shape
 from quantjit._launches import Launcher
 from quantjit.weight import A, Weight, byte_shape, format_named
 
@@ -43,7 +42,7 @@ class Operations(Generic[A]):
         With `x_scales`, `x` is the codes that `quantize_mxfp8` gave, and the result is float32 by default.
         """
         dtype = self._result_type(dtype, x if x_scales is None else None)
-        return self._matmul(Matmul(x, weight, bias, dtype, ids, slot_weights, x_scales))
+        return self._matmul(Matmul(x, as_weight(weight), bias, dtype, ids, slot_weights, x_scales))
 
     def gated(
         self,
@@ -66,6 +65,7 @@ class Operations(Generic[A]):
         for `linear`.
         """
         dtype = self._result_type(dtype, x if x_scales is None else None)
+        gate, up = as_weight(gate), None if up is None else as_weight(up)
         return self._matmul(
             Matmul(x, gate, bias, dtype, ids, slot_weights, x_scales, str(activation), clamp, up, up_bias)
         )
@@ -87,11 +87,11 @@ class Operations(Generic[A]):
 
     def embedding(self, ids: A, weight: Weight[A], *, dtype: DType = None) -> A:
         """The rows that `ids` name, as `[..., k]`, in float32 by default. An id that is no row's gives zeros."""
-        return self._decode(weight, ids, self._result_type(dtype, None))
+        return self._decode(as_weight(weight), ids, self._result_type(dtype, None))
 
     def dequantize(self, weight: Weight[A], *, dtype: DType = None) -> A:
         """All of the weight's values, in float32 by default."""
-        return self._decode(weight, None, self._result_type(dtype, None))
+        return self._decode(as_weight(weight), None, self._result_type(dtype, None))
 
     def quantize_mxfp8(self, x: A, *, tiled: bool = False) -> tuple[A, A]:
         """E4M3 codes in the shape of `x`, and E8M0 scales: `[..., k / 32]`, or flat in 128x4 tiles. Both are uint8."""
@@ -99,11 +99,11 @@ class Operations(Generic[A]):
 
     def pack(self, weight: Weight[A]) -> Weight[A]:
         """A copy in the order that its device's fastest kernels read. Never store it, and never write to it."""
-        return self.launcher.convert(weight, True)
+        return self.launcher.convert(as_weight(weight), True)
 
     def unpack(self, weight: Weight[A]) -> Weight[A]:
         """The weight as GGUF bytes, on the same device."""
-        return self.launcher.convert(weight, False)
+        return self.launcher.convert(as_weight(weight), False)
 
     def mxfp8_weight(self, codes: A, scales: A) -> Weight[A]:
         """Joins the codes and the linear scales of a matrix, or of experts, as `quantize_mxfp8` gives them."""
@@ -112,7 +112,7 @@ class Operations(Generic[A]):
         require("codes", codes, BYTES, device)
         require("scales", scales, BYTES, device, scale_shape(shape, False))
         weight = Weight(data, "MXFP8", shape)
-        for plane, part in zip(_planes(weight), (codes, scales), strict=True):
+        for plane, part in zip(weight.planes(), (codes, scales), strict=True):
             plane[...] = part
         return weight
 
@@ -129,15 +129,7 @@ class Operations(Generic[A]):
         shape = (*experts, n, stop - start) if dim == -1 else (*experts, stop - start, k)
         data = self.launcher.empty(byte_shape(weight.format, shape), self.launcher.uint8, weight.data.device)
         result = weight._replace(data=data, shape=shape)
-        for part, whole in zip(_planes(result), _planes(self.unpack(weight)), strict=True):
+        for part, whole in zip(result.planes(), self.unpack(weight).planes(), strict=True):
             width = whole.shape[-1]
             part[...] = whole[..., start * width // k : stop * width // k] if dim == -1 else whole[..., start:stop, :]
         return result
-
-
-def _planes(weight: Weight[A]) -> list[A]:
-    """Views of unpacked bytes that have a row for each of the weight's."""
-    if weight.format != "MXFP8":
-        return [weight.data]
-    flat, count, (*rows, k) = weight.data.reshape(-1), math.prod(weight.shape), weight.shape
-    return [flat[:count].reshape(weight.shape), flat[count:].reshape(*rows, k // SCALED_CODES)]

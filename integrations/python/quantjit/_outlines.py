@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from quantjit import _capi, _kernels
 from quantjit._calls import ACTIVATIONS, BYTES, FLOATS, DType, Matmul, Shape, name_of, require, scale_shape
-from quantjit.weight import A, Weight, byte_shape
+from quantjit.weight import A, Weight, byte_shape, format_named
 
 # The order in which a launch lists a call's arrays.
 X, DATA, BIAS, MULTIPLIER, IDS, SLOT_WEIGHTS, X_SCALES, UP, UP_MULTIPLIER, UP_BIAS = range(10)
@@ -26,21 +26,28 @@ class Outline(NamedTuple):
     workspace_bytes: int
     fields: list[int]  # of qj_matmul_args, with an offset in place of each array's address
     operands: list[tuple[int, DType, int]]  # an array, the type that the kernel reads it in, and its field
+    aligned: list[int]  # the arrays that must be copied if they are not aligned
     clamp: object  # which `fields` points at
 
 
-def require_bytes(weight: Weight[A]) -> int:
-    """Checks that a kernel stays within the weight's data. Gives the offset of scales that lie apart, or else 0."""
+def require_bytes(weight: Weight[A]) -> None:
+    """Checks that a kernel stays within the weight's data."""
     data, format, shape, _ = weight
     if not weight.packed:
         require(f"the data of {format} {list(shape)}", data, BYTES, data.device, byte_shape(format, shape))
-        return _kernels.scales_offset(format, shape)
-    if data.shape != _kernels.data_shape(data.device, format, shape, True) or name_of(data.dtype) not in BYTES:
+    elif data.shape != _kernels.data_shape(data.device, format, shape, True) or name_of(data.dtype) not in BYTES:
         raise ValueError(
-            f"these bytes are not {format} {list(shape)} as packed for {data.device}: a packed weight must be "
-            "unpacked before it moves, which `to` and a module's own .to() do"
+            f"these bytes are not {format} {list(shape)} as packed for {data.device}: GGUF bytes must be "
+            f"{list(byte_shape(format, shape))}, and a packed weight must be unpacked before it moves, which `to` and "
+            "a module's own .to() do"
         )
-    return 0
+
+
+def needs_alignment(weight: Weight[A]) -> bool:
+    """The CPU reads blocks from any address, and so a view of a mapped file is never copied."""
+    return (
+        str(weight.data.device) != "cpu" or weight.format == "MXFP8" or format_named(weight.format).block_weights == 1
+    )
 
 
 def outline(call: Matmul[A], uint8: DType, int32: DType, float32: DType) -> Outline:
@@ -59,9 +66,14 @@ def outline(call: Matmul[A], uint8: DType, int32: DType, float32: DType) -> Outl
         "up_bias": (UP_BIAS, float32, up_bias),
     }
     fields = dict.fromkeys(_FIELDS, 0)
+    aligned = [] if x_scales is None else [X_SCALES]
     for field, index, each in (("weight_scales", DATA, weight), ("up_scales", UP, up)):
-        if each is not None and (offset := require_bytes(each)):
-            fields[field], operands[field] = offset, (index, uint8, each)
+        if each is not None:
+            require_bytes(each)
+            if not each.packed and needs_alignment(each):
+                aligned.append(index)
+            if not each.packed and each.format == "MXFP8":
+                fields[field], operands[field] = math.prod(each.shape), (index, uint8, each)
 
     *batch, top_k = (*x.shape[:-1], 0) if ids is None else ids.shape
     tokens = math.prod(batch)
@@ -89,4 +101,4 @@ def outline(call: Matmul[A], uint8: DType, int32: DType, float32: DType) -> Outl
     if limits is not None:
         fields["clamp"] = ctypes.addressof(limits)
     given = [(index, kind, _FIELDS.index(field)) for field, (index, kind, it) in operands.items() if it is not None]
-    return Outline(kernel, tuple(y_shape), room, list(fields.values()), given, limits)
+    return Outline(kernel, tuple(y_shape), room, list(fields.values()), given, aligned, limits)

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from quantjit import _capi
 
 A = TypeVar("A", bound=Any)  # a NumPy array or a torch tensor
+SCALED_CODES = 32  # of MXFP8, to one scale
 
 
 class Format(NamedTuple):
@@ -56,6 +57,13 @@ class Weight(NamedTuple, Generic[A]):
     @property
     def packed(self) -> bool:
         return len(self.data.shape) == 1
+
+    def planes(self) -> list[A]:
+        """Views of GGUF bytes that have a row for each of the weight's: its blocks, or MXFP8's codes and scales."""
+        if self.format != "MXFP8":
+            return [self.data]
+        flat, count, (*rows, k) = self.data.reshape(-1), math.prod(self.shape), self.shape
+        return [flat[:count].reshape(self.shape), flat[count:].reshape(*rows, k // SCALED_CODES)]
 
     @staticmethod
     def from_bytes(data: A, format: str, multiplier: A | None = None) -> "Weight[A]":

@@ -93,17 +93,27 @@ def _(x: Tensor, tiled: bool) -> tuple[Tensor, ...]:
     return tuple(x.new_empty(shape, dtype=torch.uint8) for shape in quantized_shapes(x, tiled))
 
 
+def _keep(ctx: Context, inputs: tuple[Flat, ...]) -> None:
+    ctx.others = [None if isinstance(value, Tensor) else value for value in inputs]
+    ctx.save_for_backward(*(value if isinstance(value, Tensor) else None for value in inputs))
+
+
+def _kept(ctx: Context) -> list[Flat]:
+    return [other if saved is None else saved for saved, other in zip(ctx.saved_tensors, ctx.others, strict=True)]
+
+
 def _save(ctx: Context, inputs: tuple[Flat, ...], output: Tensor) -> None:
     call = _unflatten(inputs)
     ctx.x_shape = call.x.shape
     if call.activation is None and call.slot_weights is None:
         inputs = (None, *inputs[1:])  # a plain matmul's gradients do not depend on x, so it may be freed
-    ctx.others = [None if isinstance(value, Tensor) else value for value in inputs]
-    ctx.save_for_backward(*(value if isinstance(value, Tensor) else None for value in inputs))
+    _keep(ctx, inputs)
 
 
 def _backward(ctx: Context, grad: Tensor) -> tuple[Tensor | None, ...]:
-    flat = [other if saved is None else saved for saved, other in zip(ctx.saved_tensors, ctx.others, strict=True)]
+    if any(ctx.needs_input_grad[4:]):
+        raise NotImplementedError("a weight's multiplier is a constant, and has no gradient")
+    flat = _kept(ctx)
     found = _gradients.gradients(
         _unflatten(flat),
         grad,
@@ -115,4 +125,14 @@ def _backward(ctx: Context, grad: Tensor) -> tuple[Tensor | None, ...]:
     return (*found, *[None] * (len(flat) - len(found)))
 
 
+def _save_transposed(ctx: Context, inputs: tuple[Flat, ...], output: Tensor) -> None:
+    _keep(ctx, inputs[1:])
+
+
+def _backward_transposed(ctx: Context, grad: Tensor) -> tuple[Tensor | None, ...]:
+    ids, *weight = _kept(ctx)
+    return matmul(*flatten(Matmul(grad, _weight(*weight), None, torch.float32, ids))), None, *[None] * len(weight)
+
+
 matmul.register_autograd(_backward, setup_context=_save)
+matmul_transposed.register_autograd(_backward_transposed, setup_context=_save_transposed)

@@ -39,6 +39,13 @@ def _for_model(
     return file.tensors, {}
 
 
+def _with_ties(model: nn.Module, tensors: dict[str, Stored]) -> dict[str, Stored]:
+    """A file need hold a tied tensor under only one of its names."""
+    slots = model.state_dict(keep_vars=True)
+    held = {id(slot): tensors[name] for name, slot in slots.items() if name in tensors}
+    return {name: held[id(slot)] for name, slot in slots.items() if id(slot) in held} | tensors
+
+
 def _require_match(model: nn.Module, tensors: dict[str, Stored], replaced: tuple[str, ...], path: Path) -> None:
     slots = {name: slot for name, slot in model.state_dict(keep_vars=True).items() if not name.startswith(replaced)}
     if missing := slots.keys() - tensors.keys():
@@ -93,6 +100,7 @@ def load_gguf(
     """
     file = _gguf.read(Path(path))
     tensors, modules = _for_model(model, file, rename)
+    tensors = _with_ties(model, tensors)
     _require_match(model, tensors, tuple(f"{name}." for name in modules), file.path)
 
     slots = model.state_dict(keep_vars=True)

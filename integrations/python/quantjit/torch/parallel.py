@@ -90,4 +90,4 @@ class RowParallelLinear(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         y: Tensor = _Sum.apply(functional.linear(x, self.shard.quantized, dtype=torch.float32), self.group)
-        return (y if self.shard.bias is None else y + self.shard.bias).to(x.dtype)
+        return (y if self.shard.bias is None else y + self.shard.bias).to(functional.result_type(x))
