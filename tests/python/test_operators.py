@@ -219,6 +219,7 @@ def test_opcheck_of_conversions(device):
 
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=full_only)])
 def test_compiling_whole(backend, device):
+    torch.compiler.reset()  # or what another backend compiled counts as a first compilation
     inputs, ours, defined = case(device, **CASES["gated experts"])
     assert_same_with_gradients(torch.compile(ours, fullgraph=True, backend=backend), defined, inputs)
 
