@@ -23,7 +23,8 @@ pytestmark = [
 ]
 Json = dict[str, Any]
 WIDTH, LAYERS, EXPERTS, TOKENS = 256, 2, 4, 259
-QUANTIZED = "type(_a)?=(q|iq|tq|mxfp|nvfp)"
+# The cases with a side of thousands, or hundreds of experts, spend most of their time on making weights.
+QUANTIZED = r"^(?!.*\b(n_mats=\d{3}|[mnk]=\d{4})).*type(_a)?=(q|iq|tq|mxfp|nvfp)"
 LOAD_ON_CPU = ["-ot", "quantjit=CPU"]
 SMALL_Q4_0 = r"type(_a)?=q4_0,.*\bm=\d\d?,n=\d\d?,k=256"
 CARDS = host.emulated_cards("9.0:2:NVIDIA H100,9.0:2:NVIDIA H100")
@@ -113,7 +114,7 @@ def models(tmp_path_factory: pytest.TempPathFactory) -> Path:
 def test_backend_ops_on_the_cpu() -> None:
     output = run("test-backend-ops", "-b", "CPU", "-o", "MUL_MAT.*", "-p", QUANTIZED, ours=True)
     ran = host.launches(output)
-    assert len(ran) >= 2000 and sum("glu" in one for one in ran) >= 100
+    assert len(ran) >= 2500 and sum("glu" in one for one in ran) >= 900
 
 
 def test_backend_ops_on_an_emulated_card(cards: Path) -> None:
