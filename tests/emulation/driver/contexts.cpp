@@ -191,6 +191,10 @@ CUresult cuDeviceGetAttribute(int* pi, CUdevice_attribute attrib, CUdevice dev) 
       case CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE: *pi = kL2Bytes; break;
       case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK: *pi = kUsualSharedBytes; break;
       case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN: *pi = card(dev).most_shared_bytes(); break;
+      // As on a virtual GPU, whose name begins so.
+      case CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED:
+        *pi = card(dev).model.starts_with("GRID") ? 0 : 1;
+        break;
       default: throw Refusal{CUDA_ERROR_NOT_SUPPORTED};
     }
   });

@@ -147,22 +147,49 @@ CUresult cuGraphExecUpdate(CUgraphExec hGraphExec, CUgraph hGraph, CUgraphExecUp
   return call(__func__, [&] {
     *resultInfo = {};
     require(hGraphExec->graph.launches.size() == hGraph->launches.size(), CUDA_ERROR_GRAPH_EXEC_UPDATE_FAILURE);
-    hGraphExec->graph = *hGraph;
+    // An H100's driver (590) keeps the old sizes of clusters, and reports success.
+    for (std::size_t i = 0; i < hGraph->launches.size(); ++i) {
+      Launch& launch = hGraphExec->graph.launches[i];
+      launch.cluster_blocks = std::exchange(launch, hGraph->launches[i]).cluster_blocks;
+    }
   });
 }
 
-/// It only counts them.
 CUresult cuGraphGetNodes(CUgraph hGraph, CUgraphNode* nodes, size_t* numNodes) {
   return call(__func__, [&] {
-    require(hGraph != nullptr && nodes == nullptr);
+    require(hGraph != nullptr && (nodes == nullptr || *numNodes == hGraph->launches.size()));
     *numNodes = hGraph->launches.size();
+    if (nodes != nullptr)
+      for (Launch& launch : hGraph->launches) *nodes++ = reinterpret_cast<CUgraphNode>(&launch);
+  });
+}
+
+CUresult cuGraphNodeGetType(CUgraphNode, CUgraphNodeType* type) {
+  return call(__func__, [&] { *type = CU_GRAPH_NODE_TYPE_KERNEL; });
+}
+
+CUresult cuGraphKernelNodeGetAttribute(CUgraphNode hNode, CUkernelNodeAttrID attr, CUkernelNodeAttrValue* value_out) {
+  return call(__func__, [&] {
+    require(attr == CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, CUDA_ERROR_NOT_SUPPORTED);
+    *value_out = {};
+    value_out->clusterDim = {static_cast<unsigned>(reinterpret_cast<const Launch*>(hNode)->cluster_blocks), 1, 1};
   });
 }
 
 CUresult cuGraphLaunch(CUgraphExec hGraphExec, CUstream hStream) {
   return call(__func__, [&] {
-    for (const Launch& launch : hGraphExec->graph.launches) submit(launch, hStream);
+    for (const Launch& launch : hGraphExec->graph.launches) {
+      require(launch.blocks % launch.cluster_blocks == 0, CUDA_ERROR_INVALID_CLUSTER_SIZE);
+      submit(launch, hStream);
+    }
   });
+}
+
+/// Launches one cluster that does nothing.
+extern "C" [[gnu::visibility("default")]] CUresult qj_emulation_launch_cluster(CUstream stream, int blocks) {
+  static constexpr KernelImage kIdle{"idle", 0, 0, [](const void*) {}};
+  return call(__func__,
+              [&] { submit({.kernel = &kIdle, .blocks = blocks, .cluster_blocks = blocks, .threads = 1}, stream); });
 }
 
 /// As a kernel of one thread, which the stand-in cuBLAS does its work in.
