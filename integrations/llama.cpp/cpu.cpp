@@ -75,7 +75,7 @@ class CpuBackend final : public Adopted<CpuBackend> {
   /// llama.cpp lays out its graphs when it loads a model, so that is when kernels compile.
   void optimize(ggml_cgraph& graph, auto... /*more*/) {
     arrange(graph);
-    choose_units(graph);
+    if (!census_.knows(graph)) choose_units(graph);
   }
 
   ggml_status compute(ggml_cgraph& graph) {

@@ -2,6 +2,7 @@
 
 #include <unistd.h>
 
+#include <algorithm>
 #include <cstdio>
 #include <map>
 #include <mutex>
@@ -33,6 +34,8 @@ bool is_of_a_model(const ggml_tensor* weight) {
          ggml_is_quantized(weight->type);
 }
 
+bool is_counted(const ggml_tensor* node) { return is_matmul(node) && is_work(node) && is_of_a_model(node->src[0]); }
+
 }  // namespace
 
 const quantjit::Library& library() {
@@ -52,13 +55,18 @@ void warn_once(const std::string& topic, std::string_view message) {
   if (exchange_latest(topic, message).empty()) tell("warning: " + std::string(message));
 }
 
+bool Census::knows(const ggml_cgraph& graph) const {
+  return std::ranges::all_of(nodes_of(graph),
+                             [&](const ggml_tensor* node) { return !is_counted(node) || all_.contains(node->src[0]); });
+}
+
 void Census::add(const ggml_cgraph& graph, std::span<const Unit> units) {
   for (const Unit& unit : units)
     for (const Projection& projection : unit.projections())
       if (is_of_a_model(projection.weight)) has_news_ |= ours_.insert(projection.weight).second;
   for (const ggml_tensor* node : nodes_of(graph)) {
     const ggml_tensor* weight = node->src[0];
-    if (!is_matmul(node) || !is_work(node) || !is_of_a_model(weight) || !all_.insert(weight).second) continue;
+    if (!is_counted(node) || !all_.insert(weight).second) continue;
     has_news_ = true;
     if (!unit_of(node))
       warn_once("unsupported", std::string("there is no kernel for the matmul of ") + weight->name + " (" +

@@ -35,6 +35,8 @@ class Census {
  public:
   explicit Census(std::string device) : device_(std::move(device)) {}
 
+  /// Whether it has counted every weight that the graph multiplies by.
+  [[nodiscard]] bool knows(const ggml_cgraph& graph) const;
   void add(const ggml_cgraph& graph, std::span<const Unit> units);
   /// Tells the counts, unless they were the last to be told of that device.
   void report();

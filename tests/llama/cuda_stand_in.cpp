@@ -1,6 +1,6 @@
 // A ggml backend named "CUDA" for the emulated driver's cards. Its nodes run in a stream, as host functions that call
 // ggml's CPU backend. It insists on what the real one does: its own buffers, zeros after a weight, and no capture of
-// its own within another.
+// its own within another. Its float matmuls come in clusters, and without virtual memory its pool moves as it grows.
 #include <cuda.h>
 #include <ggml-backend-impl.h>
 #include <ggml-impl.h>
@@ -10,11 +10,14 @@
 #include <cstring>
 #include <deque>
 #include <map>
+#include <memory>
 #include <span>
 #include <string>
 #include <thread>
 #include <utility>
 #include <vector>
+
+extern "C" CUresult qj_emulation_launch_cluster(CUstream stream, int blocks);
 
 namespace {
 
@@ -23,6 +26,7 @@ void check(CUresult result) { GGML_ASSERT(result == CUDA_SUCCESS); }
 struct Card {
   std::string name;
   CUcontext context = nullptr;
+  int has_virtual_memory = 0;
   ggml_backend_device device{};
   ggml_backend_buffer_type buffer_type{};
 };
@@ -32,6 +36,8 @@ struct Backend {
   CUstream stream = nullptr;
   CUdeviceptr word = 0;
   std::map<const ggml_tensor*, std::string> last_seen{};
+  std::size_t pool_bytes = 0;
+  std::shared_ptr<void> pool = std::make_shared<char>();
 };
 
 auto& cards = *new std::deque<Card>;
@@ -95,8 +101,9 @@ void synchronize(ggml_backend_t backend) {
 struct Work {
   ggml_tensor node;
   std::array<ggml_tensor, GGML_MAX_SRC> sources{};
+  std::weak_ptr<void> pool;
 
-  explicit Work(const ggml_tensor& original) : node(original) {
+  Work(const ggml_tensor& original, const Backend& backend) : node(original), pool(backend.pool) {
     for (int i = 0; i < GGML_MAX_SRC; ++i) {
       if (node.src[i] == nullptr) continue;
       sources.at(i) = *node.src[i];
@@ -107,6 +114,7 @@ struct Work {
 
   /// On a thread, since a host function has only a fibre's stack.
   static void run(void* self) {
+    GGML_ASSERT(!static_cast<Work*>(self)->pool.expired());
     ggml_tensor* node = &static_cast<Work*>(self)->node;
     ggml_cgraph graph{};
     graph.n_nodes = 1;
@@ -116,7 +124,7 @@ struct Work {
 };
 
 void queue(ggml_backend_t backend, const ggml_tensor& node) {
-  const Backend& state = state_of(backend);
+  Backend& state = state_of(backend);
   GGML_ASSERT(node.buffer->buft == &state.card->buffer_type);
   for (const ggml_tensor* source : node.src)
     GGML_ASSERT(source == nullptr || source->buffer->buft == &state.card->buffer_type);
@@ -126,8 +134,15 @@ void queue(ggml_backend_t backend, const ggml_tensor& node) {
     GGML_ASSERT(std::ranges::count(std::span(at(weight, ggml_nbytes(weight)), padding_of(weight)), 0) ==
                 static_cast<std::ptrdiff_t>(padding_of(weight)));
   if (node.op == GGML_OP_MUL_MAT_ID && node.ne[2] > 1) synchronize(backend);
+  if (node.op == GGML_OP_MUL_MAT && weight->type == GGML_TYPE_F32)
+    check(qj_emulation_launch_cluster(state.stream, static_cast<int>(std::min<std::int64_t>(node.ne[1], 8))));
+  if (state.card->has_virtual_memory == 0 && ggml_nbytes(&node) > state.pool_bytes) {
+    synchronize(backend);
+    state.pool_bytes = ggml_nbytes(&node);
+    state.pool = std::make_shared<char>();
+  }
   queued.append(ggml_op_name(node.op)).push_back(' ');
-  check(cuLaunchHostFunc(state.stream, Work::run, new Work(node)));
+  check(cuLaunchHostFunc(state.stream, Work::run, new Work(node, state)));
 }
 
 ggml_status graph_compute(ggml_backend_t backend, ggml_cgraph* graph) {
@@ -140,6 +155,7 @@ ggml_status graph_compute(ggml_backend_t backend, ggml_cgraph* graph) {
   CUstreamCaptureStatus status{};
   check(cuStreamIsCapturing(state.stream, &status));
   GGML_ASSERT(!would_capture || status == CU_STREAM_CAPTURE_STATUS_NONE);
+  if (would_capture) queued.append("CAPTURE ");
   // The emulation puts off all that follows a copy until it is awaited, so a missing event gives a wrong result.
   if (status == CU_STREAM_CAPTURE_STATUS_NONE) check(cuMemcpyAsync(state.word, state.word + 4, 4, state.stream));
   for (const ggml_tensor* node : nodes)
@@ -183,6 +199,8 @@ void add_card(ggml_backend_reg_t registry, int ordinal) {
   using Type = ggml_backend_buffer_type_t;
   Card& card = cards.emplace_back(Card{.name = "CUDA" + std::to_string(ordinal)});
   check(cuDevicePrimaryCtxRetain(&card.context, ordinal));
+  check(
+      cuDeviceGetAttribute(&card.has_virtual_memory, CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED, ordinal));
 
   card.buffer_type.device = &card.device;
   ggml_backend_buffer_type_i& type = card.buffer_type.iface;

@@ -21,6 +21,7 @@ BACKEND = FOLDER / "libggml-quantjit.so"
 CUDA = FOLDER / "libqj_llama_cuda.so"
 F32, I32 = 0, 26
 USAGE_WEIGHTS = 1
+ABORTED = 1
 NMSE_LIMIT = 5e-4  # that of test-backend-ops: both sides round their activations
 
 needs_llama_cpp = pytest.mark.skipif(not BACKEND.exists(), reason="the build was given no llama.cpp tree to test with")
@@ -81,6 +82,11 @@ def buffer_of(tensor: int) -> c_void_p:
     return c_void_p.from_address(tensor + 8)
 
 
+def sources_of(tensor: int) -> list[int]:
+    """They follow its type, buffer, sizes, strides, operation, parameters and flags."""
+    return list((c_size_t * 10).from_address(tensor + 152))
+
+
 def write(tensor: int, values: Array, offset: int = 0) -> None:
     call("backend_tensor_set", tensor, values.ctypes.data, offset, values.nbytes)
 
@@ -109,7 +115,7 @@ class Engine:
         self.backends, self.home = backends, home
         self.weights: dict[str, int] = {}
         self.scheduler = call("backend_sched_new", (c_void_p * 4)(*backends), None, len(backends), 2048, 0, 1)
-        self.context = self.graph = self.tokens = 0
+        self.context, self.graph, self.tokens = new_context(), 0, 0
         self.inputs: dict[int, tuple[str, Sequence[int]]] = {}
         self.outputs: Sequence[int] = ()
 
@@ -145,7 +151,9 @@ class Engine:
         return tensor
 
     def build(self, model: Callable[["Engine"], Sequence[int]], tokens: int) -> "Engine":
-        self.context, self.tokens, self.inputs = new_context(), tokens, {}
+        """In the memory of the graph before, so that its nodes have the same addresses."""
+        call("reset", self.context)
+        self.tokens, self.inputs = tokens, {}
         self.graph = call("new_graph", self.context)
         self.outputs = model(self)
         for output in self.outputs:

@@ -17,9 +17,9 @@ from layer_graphs import HIDDEN, WIDTH
 
 pytestmark = host.needs_llama_cpp
 Model = Callable[[Engine], Sequence[int]]
-TIMED, OTHER_TIMED, UNTIMED, FULL = "CUDA0", "CUDA1", "CUDA2", "CUDA3"
-CARDS = "9.0:2:NVIDIA H100,9.0:2:NVIDIA H100,9.0:2:Other,9.0:2:NVIDIA H100:64:1"
-TRACED = {"CPU": "cpu"} | {f"CUDA{i}": f"cuda:{i}" for i in range(4)}
+TIMED, OTHER_TIMED, UNTIMED, FULL, VIRTUAL = (f"CUDA{i}" for i in range(5))
+CARDS = "9.0:2:NVIDIA H100,9.0:2:NVIDIA H100,9.0:2:Other,9.0:2:NVIDIA H100:64:1,9.0:2:GRID H100"
+TRACED = {"CPU": "cpu"} | {f"CUDA{i}": f"cuda:{i}" for i in range(5)}
 
 
 @dataclass
@@ -226,6 +226,75 @@ def test_a_repeated_graph_is_replayed(bench: Bench, model: Model) -> None:
         call("backend_free", backend)
 
 
+def test_a_replay_has_the_clusters_of_its_own_graph(bench: Bench) -> None:
+    def model(e: Engine) -> list[int]:
+        return [*plain(e), layers.project(e, "router", layers.normed_input(e, "y"), 8, "f32")]
+
+    engine = bench.engine(TIMED)
+    for tokens in (2, 3):
+        assert bench.check(engine, model, tokens, runs=3) == []
+
+
+@pytest.mark.parametrize("device", [TIMED, VIRTUAL])
+def test_a_replay_outlives_another_graph_unless_the_pool_may_move(bench: Bench, device: str) -> None:
+    decoder = bench.engine(device)
+    bench.check(decoder, plain, 1, runs=3)
+    expected = decoder.run()
+    bench.check(Engine(decoder.backends, decoder.home), partial(plain, kind="f32"), 5)
+    launched = []
+    for _ in range(3):
+        assert np.array_equal(decoder.run()[0], expected[0])
+        launched.append(len(host.launches(bench.capture.readouterr().err)))
+    assert launched == ([1, 1, 0] if device == VIRTUAL else [0, 0, 0])
+
+
+def test_ggml_captures_its_own_nodes_only_where_that_pays(bench: Bench) -> None:
+    def sorts_on_the_host(e: Engine) -> list[int]:
+        experts = layers.routed(e, "w", e.input("y", WIDTH, 1, e.tokens), layers.router(e), WIDTH, 8, "f32")
+        return [*plain(e), experts]
+
+    for model, tokens, captures in ((plain, 65, False), (sorts_on_the_host, 2, True)):
+        assert bench.check(bench.engine(TIMED), model, tokens, runs=3) == ["cuda:0 Q8_0"]
+        assert ("CAPTURE" in bench.left_to_ggml) == captures
+
+
+@pytest.mark.parametrize("device", ["CPU", TIMED])
+def test_a_callback_sees_every_matmul_and_its_input(bench: Bench, device: str) -> None:
+    """As llama-imatrix must."""
+
+    def seen_by_callback(engine: Engine, model: Model) -> list[host.Array]:
+        seen: dict[bytes, list[host.Array]] = {}
+
+        def observe(node: int, is_asking: bool, _: int) -> bool:
+            if not is_asking:
+                weight, x = host.sources_of(node)[:2]
+                seen[call("get_name", weight, gives=ctypes.c_char_p)] = [host.read(x), host.read(node)]
+            return bool(call("op_desc", node, gives=ctypes.c_char_p).startswith(b"MUL_MAT"))
+
+        callback = ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_void_p, ctypes.c_bool, ctypes.c_void_p)(observe)
+        call("backend_sched_set_eval_callback", engine.scheduler, callback, None)
+        results = engine.build(model, 3).run()
+        assert len(seen) == 3
+        return [*results, *(values.view(np.float32) for name in sorted(seen) for values in seen[name])]
+
+    for form in ("attention with scales and biases", "swiglu", "experts with biases"):
+        model = FUSED[form][0]
+        assert_close(seen_by_callback(bench.engine(device), model), seen_by_callback(Engine([bench.stock]), model))
+        assert len(host.launches(bench.capture.readouterr().err)) == 3
+
+
+def test_a_graph_that_is_aborted_runs_again(bench: Bench) -> None:
+    engine = bench.engine("CPU").build(layers.experts, 9)
+    expected = engine.run()
+    for nodes in range(1, 8):
+        answers = iter([False] * nodes)
+        abort = ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_void_p)(lambda _, answers=answers: next(answers, True))
+        call("backend_cpu_set_abort_callback", engine.backends[0], abort, None)
+        assert call("backend_sched_graph_compute", engine.scheduler, engine.graph, gives=ctypes.c_int) == host.ABORTED
+        call("backend_cpu_set_abort_callback", engine.backends[0], None, None)
+        assert np.array_equal(engine.run()[0], expected[0])
+
+
 def test_layers_split_over_two_cards_and_the_cpu(bench: Bench) -> None:
     def model(e: Engine) -> list[int]:
         x = layers.residual_input(e)
@@ -261,6 +330,17 @@ def test_a_weight_is_packed_in_place_and_reads_back_as_it_was(bench: Bench) -> N
     part, one = np.zeros(100, np.uint8), ctypes.c_size_t * 1
     call("backend_tensor_get_n", one(engine.weights["w.weight"]), part.ctypes.data, one(7), one(100), one(0), 1)
     assert np.array_equal(part, original[7:107])
+
+
+def test_a_new_weight_in_the_place_of_an_old_one_is_packed_too(bench: Bench) -> None:
+    engine = bench.engine(TIMED)
+    bench.check(engine, plain, 1)
+    weight = engine.weights["w.weight"]
+    original = host.read(weight)
+    for _ in range(2):
+        call("backend_buffer_init_tensor", host.buffer_of(weight), weight)
+        host.write(weight, original)
+        assert bench.check(engine, plain, 1) == ["cuda:0 Q8_0"]
 
 
 def test_a_weight_that_is_written_keeps_its_other_rows(bench: Bench) -> None:
@@ -317,15 +397,38 @@ def test_experts_in_host_memory(bench: Bench, biased: bool) -> None:
     assert np.array_equal(*stored(engine, "blk.0.ffn_up_exps.weight"))
 
 
+def verdicts(card: str) -> list[Path]:
+    return list((Path(os.environ["QUANTJIT_CACHE_DIR"]) / "llama.cpp").glob(f"{card}-*"))
+
+
+def test_experts_that_packing_would_swell_stay_as_they_are(bench: Bench) -> None:
+    """Their rows are fifteen sixteenths of a tile, as gpt-oss's are. That layout races even on a timed card."""
+
+    def model(e: Engine, kind: str) -> list[int]:
+        return [layers.routed(e, "w", e.input("y", 480, 1, e.tokens), layers.router(e), 480, 16, kind)]
+
+    assert bench.check(bench.engine(TIMED), partial(model, kind="q4_0"), 1) == []
+    (verdict,) = verdicts("NVIDIA-H100-unpacked-q4_0")
+    verdict.with_name(verdict.name.replace("q4_0", "q8_0")).write_text("quantjit\n")
+    engine = bench.engine(TIMED)
+    assert bench.check(engine, partial(model, kind="q8_0"), 2) == ["cuda:0 Q8_0"]
+    lying, original = stored(engine, "blk.0.w_exps.weight")
+    assert np.array_equal(lying, original)
+    weight = engine.weights["blk.0.w_exps.weight"]
+    room = call("backend_buffer_get_alloc_size", host.buffer_of(weight), weight, gives=ctypes.c_size_t)
+    assert room == original.size + 34  # ggml's own padding of the last row to 512 weights
+
+
 def test_an_untimed_card_races_once_and_obeys_the_verdict(bench: Bench) -> None:
     """ggml's CPU kernels beat emulated ones by far."""
     engine = bench.engine(UNTIMED)
     assert bench.check(engine, plain, 1) == []
-    assert "ggml's kernels for q8_0 won" in bench.log and host.launches(bench.log)
+    assert "ggml's kernels for q8_0 won" in bench.log
+    assert len(host.launches(bench.log)) == 16  # the first heat's, captured once
     assert np.array_equal(*stored(engine, "w.weight"))
     assert bench.check(bench.engine(UNTIMED), plain, 1) == [] and not host.launches(bench.log)
 
-    (verdict,) = (Path(os.environ["QUANTJIT_CACHE_DIR"]) / "llama.cpp").iterdir()
+    (verdict,) = verdicts("Other")
     assert verdict.read_text() == "ggml\n"
     verdict.with_name(verdict.name.replace("q8_0", "q4_0")).write_text("quantjit\n")
     assert bench.check(bench.engine(UNTIMED), partial(plain, kind="q4_0"), 1) == ["cuda:2 Q4_0"]

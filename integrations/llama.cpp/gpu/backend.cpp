@@ -15,18 +15,23 @@ namespace {
 
 bool is_streamed(const Step& step) { return step.launch && is_claimed(step.unit.weight()); }
 
-/// Whether capturing would pay, and would work.
-bool is_capturable(const Program& program) {
+/// Who captures a graph that repeats: we all of it, or ggml each run of its own nodes.
+enum class Captor : std::uint8_t { kNobody, kWe, kGgml };
+
+Captor captor_of(const Program& program) {
   constexpr std::int64_t kMostTokens = 64;  // with more, kernels outlast their launches, and graphs seldom repeat
-  // ggml may sort experts on the host, unless they are quantized and there is one token.
-  const auto synchronizes = [](const ggml_tensor* node) {
-    return node->op == GGML_OP_MUL_MAT_ID && is_work(node) &&
-           (node->ne[2] > 1 || !ggml_is_quantized(node->src[0]->type));
+  const auto is_slow = [](const Step& step) {
+    return is_streamed(step) || (step.launch && step.unit.tokens() > kMostTokens);
   };
-  return std::ranges::none_of(program.steps, [&](const Step& step) {
-    return is_streamed(step) || (step.launch && step.unit.tokens() > kMostTokens) ||
-           std::ranges::any_of(step.nodes, synchronizes);
-  });
+  // ggml may sort experts on the host, unless they are quantized and there is one token.
+  const auto may_synchronize = [](const Step& step) {
+    return std::ranges::any_of(step.nodes, [](const ggml_tensor* node) {
+      return node->op == GGML_OP_MUL_MAT_ID && is_work(node) &&
+             (node->ne[2] > 1 || !ggml_is_quantized(node->src[0]->type));
+    });
+  };
+  if (std::ranges::any_of(program.steps, is_slow)) return Captor::kNobody;
+  return std::ranges::any_of(program.steps, may_synchronize) ? Captor::kGgml : Captor::kWe;
 }
 
 /// Whether two steps are one block of experts in host memory, whose hidden values nothing else needs.
@@ -44,12 +49,11 @@ bool wants_concurrent_streams() {
   return setting != nullptr && std::atoi(setting) == 1;
 }
 
-/// Some of ggml's kernels can be captured only if it was built to capture its own.
-bool allows_graphs(ggml_backend_reg_t registry) {
+bool is_built_with(ggml_backend_reg_t registry, std::string_view feature) {
   void* features = ggml_backend_reg_get_proc_address(registry, "ggml_backend_get_features");
-  if (features == nullptr || std::getenv("GGML_CUDA_DISABLE_GRAPHS") != nullptr) return false;
+  if (features == nullptr) return false;
   for (auto* one = reinterpret_cast<ggml_backend_get_features_t>(features)(registry); one->name != nullptr; ++one)
-    if (std::string_view(one->name) == "USE_GRAPHS") return true;
+    if (one->name == feature) return true;
   return false;
 }
 
@@ -82,6 +86,7 @@ class GpuBackend final : public Adopted<GpuBackend> {
     else if (stock()->iface.graph_optimize != nullptr)
       stock()->iface.graph_optimize(stock(), &graph, more...);
     arrange(graph);
+    if (census_.knows(graph)) return;
     const Card::Lock lock(card_);
     choose_units(graph);
   }
@@ -93,25 +98,25 @@ class GpuBackend final : public Adopted<GpuBackend> {
                            known.snapshot.is_of(graph);
     if (!is_repeat) translate(graph, known);
     census_.report();
+
+    const bool is_stale = known.is_captured && pool_may_move_ && known.direct_runs != direct_runs_;
+    if (is_stale) known.is_captured = false;
+    if (is_repeat && !is_stale && known.captor == Captor::kWe && !known.is_captured) capture(graph, known);
+    if (!known.is_captured) ++direct_runs_;
     if (known.program->steps.size() == 1) return compute_stock(graph);
 
-    if (is_repeat && known.will_capture && !known.is_captured) capture(graph, known);
-    if (known.is_captured) {
-      join_ours();
-      known.captured.launch(stream_);
-    } else {
-      queue(graph, known);
-    }
-    join_theirs();  // so that ggml's copies, events and waits cover our work
-    return GGML_STATUS_SUCCESS;
+    const ggml_status status = run(graph, known);
+    join_theirs();  // so that ggml's copies, events and waits cover our work, even if that stopped short
+    return status;
   }
 
  private:
   struct Graph {
     Snapshot snapshot;
     std::unique_ptr<Program> program;
-    std::uint64_t epoch = 0, reservation = 0;
-    bool will_capture = false, is_captured = false;
+    std::uint64_t epoch = 0, reservation = 0, direct_runs = 0;
+    Captor captor = Captor::kNobody;
+    bool is_captured = false;
     cuda::Graph captured;
   };
 
@@ -130,9 +135,9 @@ class GpuBackend final : public Adopted<GpuBackend> {
         [&](std::size_t wanted, std::size_t least) { return reserve(wanted, needs_all ? wanted : least); });
     known.epoch = card_.epoch();
     known.reservation = reservations_;
-    known.will_capture = may_capture_ && is_capturable(*known.program);
+    known.captor = may_capture_ && !units.empty() ? captor_of(*known.program) : Captor::kGgml;
     known.is_captured = false;
-    known.snapshot.take(graph);
+    known.snapshot.take(graph);  // after packing, so that a new weight in an old one's place does not match
   }
 
   /// Weights on the card do with less workspace than they want, and ggml aborts if its own pool cannot grow. So half
@@ -142,6 +147,7 @@ class GpuBackend final : public Adopted<GpuBackend> {
       ggml_backend_synchronize(stock());
       ++reservations_;
       memory_ = {};
+      most_wanted_ = 0;
       memory_ = card_.device.alloc(std::max(least, std::min<std::size_t>(wanted, card_.device.free_bytes() / 2)));
       most_wanted_ = wanted;
     }
@@ -149,20 +155,33 @@ class GpuBackend final : public Adopted<GpuBackend> {
   }
 
   void capture(const ggml_cgraph& graph, Graph& known) {
+    ggml_status status = GGML_STATUS_FAILED;
     join_ours();
-    cuda::Graph::begin_capture(stream_);
-    const ggml_status status = guarded([&] {
-      queue(graph, known);
+    const bool can_replay = known.captured.capture(stream_, [&] {
+      status = run(graph, known);
+      join_ours();
+    });
+    known.is_captured = can_replay && status == GGML_STATUS_SUCCESS;
+    if (!known.is_captured) known.captor = Captor::kGgml;
+    known.direct_runs = direct_runs_;
+  }
+
+  ggml_status run(const ggml_cgraph& graph, const Graph& known) {
+    return guarded([&] {
+      if (known.is_captured) {
+        join_ours();
+        known.captured.launch(stream_);
+      } else {
+        queue(graph, known);
+      }
       return GGML_STATUS_SUCCESS;
     });
-    join_ours();
-    known.will_capture = known.is_captured = known.captured.end_capture(stream_) && status == GGML_STATUS_SUCCESS;
   }
 
   void queue(const ggml_cgraph& graph, const Graph& known) {
     const std::deque<Step>& steps = known.program->steps;
     for (auto step = steps.begin(); step != steps.end(); ++step) {
-      queue_theirs(graph, step->nodes, known.will_capture);
+      queue_theirs(graph, step->nodes, known.captor != Captor::kGgml);
       if (!step->launch) break;
       join_ours();
       const Launch& launch = *step->launch;
@@ -178,13 +197,14 @@ class GpuBackend final : public Adopted<GpuBackend> {
     }
   }
 
-  /// ggml captures any graph that it sees twice, which it must not do within our capture. A first node that does
-  /// nothing, and is never the same, prevents that.
+  /// Each run ends in a node that does nothing, since ggml's fusion of a router looks past the last node that it
+  /// matches without checking that there is one. ggml captures any graph that it sees twice, unless that node has
+  /// changed.
   void queue_theirs(const ggml_cgraph& graph, std::span<ggml_tensor* const> nodes, bool forbid_capture) {
     if (std::ranges::none_of(nodes, is_work)) return;
-    ggml_set_op_params_i32(&nonce_, 0, static_cast<std::int32_t>(++nonces_));
-    run_.assign(forbid_capture ? 1 : 0, &nonce_);
-    run_.insert(run_.end(), nodes.begin(), nodes.end());
+    ggml_set_op_params_i32(&nonce_, 0, forbid_capture ? static_cast<std::int32_t>(++nonces_) : 0);
+    run_.assign(nodes.begin(), nodes.end());
+    run_.push_back(&nonce_);
     join_theirs();
     if (compute_stock(with_nodes(graph, run_)) != GGML_STATUS_SUCCESS)
       throw std::runtime_error("ggml's kernels failed");
@@ -205,7 +225,11 @@ class GpuBackend final : public Adopted<GpuBackend> {
 
   Card& card_;
   bool may_pack_ = true;
-  bool may_capture_ = allows_graphs(device->reg);
+  /// Some of ggml's kernels can be captured only if it was built to capture its own.
+  bool may_capture_ = is_built_with(device->reg, "USE_GRAPHS") && std::getenv("GGML_CUDA_DISABLE_GRAPHS") == nullptr;
+  /// Without virtual memory, a run that fills the card makes ggml free its pool, which our captures may be using.
+  bool pool_may_move_ = !card_.has_virtual_memory || is_built_with(device->reg, "NO_VMM");
+  std::uint64_t direct_runs_ = 0;
   cuda::Stream stream_ = cuda::make_stream();
   cuda::Event event_ = cuda::make_event();
   ggml_backend_event ggml_event_{device, event_.get()};

@@ -19,14 +19,32 @@ Card::Card(int ordinal, ggml_backend_dev_t stock)
     : ggml_device(stock),
       name(ggml_backend_dev_name(stock)),
       device(library(), "cuda:" + std::to_string(ordinal)),
+      has_virtual_memory(cuda::has_virtual_memory(ordinal)),
       kernels(device, name),
       context_(cuda::primary_context(ordinal)) {}
 
 std::size_t Card::packed_bytes(const ggml_tensor* weight) {
   const std::scoped_lock lock(sizes_mutex_);
   std::size_t& bytes = packed_sizes_[{weight->type, weight->ne[0], weight->ne[1], weight->ne[2]}];
-  if (bytes == 0) bytes = device.footprint(conversion(QJ_PACK, weight), 0).packed_bytes;
+  try {
+    if (bytes == 0) bytes = device.footprint(conversion(QJ_PACK, weight), 0).packed_bytes;
+  } catch (const quantjit::Error&) {
+    bytes = ggml_nbytes(weight);  // preparing will fail for the same reason, and tell it
+  }
   return bytes;
+}
+
+/// Packing pads rows to whole tiles, which would add a fifteenth to gpt-oss. Experts are nearly all of a model's bytes,
+/// so it might then no longer fit.
+qj_layout Card::layout_for(const ggml_tensor* weight) {
+  constexpr std::size_t kBytesForEachAdded = 25;
+  if (weight->ne[2] == 1 || weight->nb[2] % QJ_ALIGNMENT != 0) return QJ_PACKED;
+  const std::size_t bytes = ggml_nbytes(weight);
+  return packed_bytes(weight) <= bytes + bytes / kBytesForEachAdded ? QJ_PACKED : QJ_UNPACKED;
+}
+
+std::size_t Card::room_for(const ggml_tensor* weight) {
+  return layout_for(weight) == QJ_PACKED ? packed_bytes(weight) : ggml_nbytes(weight);
 }
 
 std::array<quantjit::Problem, 2> Card::conversions(const ggml_tensor* weight) {
@@ -51,14 +69,17 @@ std::shared_ptr<std::byte> Card::staging(std::size_t bytes) const {
 }
 
 void Card::pack(std::span<ggml_tensor* const> weights) {
+  const auto is_due = [&](const ggml_tensor* weight) {
+    return weight->extra == nullptr && layout_for(weight) == QJ_PACKED;
+  };
   std::size_t largest = 0;
   for (const ggml_tensor* weight : weights)
-    if (weight->extra == nullptr) largest = std::max(largest, ggml_nbytes(weight));
+    if (is_due(weight)) largest = std::max(largest, ggml_nbytes(weight));
   if (largest == 0) return;
   cuda::synchronize_context();  // an upload may be in any stream
   const std::shared_ptr<std::byte> original = staging(largest);
   for (ggml_tensor* weight : weights) {
-    if (weight->extra != nullptr) continue;
+    if (!is_due(weight)) continue;
     device.copy(original.get(), weight->data, ggml_nbytes(weight));  // which waits for the packing before
     kernels[conversion(QJ_PACK, weight)].pack(original.get(), weight->data);
     weight->extra = this;

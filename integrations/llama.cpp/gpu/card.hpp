@@ -28,8 +28,9 @@ class Card {
     cuda::Current current_;
   };
 
-  /// The bytes that it would take once packed. This needs no lock.
-  [[nodiscard]] std::size_t packed_bytes(const ggml_tensor* weight);
+  /// How our kernels want it, and the bytes that it then takes. These need no lock.
+  [[nodiscard]] qj_layout layout_for(const ggml_tensor* weight);
+  [[nodiscard]] std::size_t room_for(const ggml_tensor* weight);
   /// Those that packing it and unpacking it need.
   [[nodiscard]] static std::array<quantjit::Problem, 2> conversions(const ggml_tensor* weight);
 
@@ -37,7 +38,7 @@ class Card {
   [[nodiscard]] static Card* packer_of(const ggml_tensor* weight);
   [[nodiscard]] static bool is_left_to_ggml(const ggml_tensor* weight);
 
-  /// Of those that are not packed yet. Their conversions must have been prepared.
+  /// Of those that should be packed and are not yet. Their conversions must have been prepared.
   void pack(std::span<ggml_tensor* const> weights);
   /// It may be packed again.
   void unpack(ggml_tensor* weight);
@@ -53,11 +54,14 @@ class Card {
   ggml_backend_dev_t ggml_device;
   const std::string name;
   const quantjit::Device device;
+  const bool has_virtual_memory;
   Kernels<quantjit::Device> kernels;
-  /// Whether our kernels for a format are the faster, where that is known.
-  std::map<ggml_type, bool> verdicts;
+  /// Whether our kernels for a format and layout are the faster, where that is known.
+  using Contest = std::pair<ggml_type, qj_layout>;
+  std::map<Contest, bool> verdicts;
 
  private:
+  [[nodiscard]] std::size_t packed_bytes(const ggml_tensor* weight);
   [[nodiscard]] std::shared_ptr<std::byte> staging(std::size_t bytes) const;
 
   cuda::Context context_;

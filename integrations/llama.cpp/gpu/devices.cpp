@@ -49,7 +49,7 @@ std::size_t get_alloc_size(ggml_backend_buffer_type_t type, const ggml_tensor* t
   std::size_t bytes = stock_buffer_type.get_alloc_size(type, tensor);
   if (tensor->op != GGML_OP_NONE || tensor->view_src != nullptr || !has_kernels(tensor)) return bytes;
   guarded([&] {
-    if (Card* card = card_of(type->device)) bytes = std::max(bytes, card->packed_bytes(tensor));
+    if (Card* card = card_of(type->device)) bytes = std::max(bytes, card->room_for(tensor));
     return GGML_STATUS_SUCCESS;
   });
   return bytes;

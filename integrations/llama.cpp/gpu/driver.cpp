@@ -2,9 +2,9 @@
 
 #include <dlfcn.h>
 
-#include <array>
 #include <stdexcept>
 #include <string>
+#include <utility>
 
 namespace qj::llama::cuda {
 namespace {
@@ -12,6 +12,9 @@ namespace {
 constexpr unsigned kNonBlocking = 1;    // CU_STREAM_NON_BLOCKING
 constexpr unsigned kDisableTiming = 2;  // CU_EVENT_DISABLE_TIMING
 constexpr int kRelaxed = 2;             // CU_STREAM_CAPTURE_MODE_RELAXED: ggml's pools may grow during a capture
+constexpr int kVirtualMemory = 102;     // CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED
+constexpr int kKernelNode = 0;          // CU_GRAPH_NODE_TYPE_KERNEL
+constexpr int kClusterDimension = 4;    // CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
 
 /// A function of the driver, by the symbol that CUDA 12.0 exports.
 template <class... Parameters>
@@ -36,10 +39,17 @@ class Entry {
 };
 
 using Captured = struct CUgraph_st*;
+using Node = struct CUgraphNode_st*;
+
+/// A CUlaunchAttributeValue.
+struct alignas(64) Attribute {
+  std::array<unsigned, 3> cluster{};
+};
 
 struct Driver {
   Entry<unsigned> init{"cuInit"};
   Entry<int*, int> device{"cuDeviceGet"};
+  Entry<int*, int, int> device_attribute{"cuDeviceGetAttribute"};
   Entry<Context*, int> retain{"cuDevicePrimaryCtxRetain"};
   Entry<Context> push{"cuCtxPushCurrent_v2"};
   Entry<Context*> pop{"cuCtxPopCurrent_v2"};
@@ -52,6 +62,9 @@ struct Driver {
   Entry<CUstream_st*, CUevent_st*, unsigned> wait{"cuStreamWaitEvent"};
   Entry<CUstream_st*, int> begin_capture{"cuStreamBeginCapture_v2"};
   Entry<CUstream_st*, Captured*> end_capture{"cuStreamEndCapture"};
+  Entry<Captured, Node*, std::size_t*> nodes{"cuGraphGetNodes"};
+  Entry<Node, int*> node_type{"cuGraphNodeGetType"};
+  Entry<Node, int, Attribute*> node_attribute{"cuGraphKernelNodeGetAttribute"};
   Entry<Captured> destroy_graph{"cuGraphDestroy"};
   Entry<CUgraphExec_st**, Captured, unsigned long long> instantiate{"cuGraphInstantiateWithFlags"};
   Entry<CUgraphExec_st*, Captured, void*> update{"cuGraphExecUpdate_v2"};
@@ -69,15 +82,58 @@ std::shared_ptr<Handle> own(Handle* handle, const Entry<Handle*>& destroy) {
   return {handle, [destroy](Handle* owned) { destroy.ignoring_failure(owned); }};
 }
 
+int device_at(int ordinal) {
+  int device = 0;
+  driver().init(0);
+  driver().device(&device, ordinal);
+  return device;
+}
+
+/// Null if the capture was spoilt.
+std::shared_ptr<CUgraph_st> captured_from(const Stream& stream, const std::function<void()>& queue) {
+  const auto end = [&] {
+    Captured graph = nullptr;
+    return driver().end_capture.succeeds(stream.get(), &graph) ? own(graph, driver().destroy_graph) : nullptr;
+  };
+  driver().begin_capture(stream.get(), kRelaxed);
+  try {
+    queue();
+  } catch (...) {
+    end();
+    throw;
+  }
+  return end();
+}
+
+Graph::Clusters clusters_of(Captured graph) {
+  std::size_t count = 0;
+  driver().nodes(graph, nullptr, &count);
+  std::vector<Node> nodes(count);
+  driver().nodes(graph, nodes.data(), &count);
+  Graph::Clusters clusters;
+  for (Node node : nodes) {
+    int type = 0;
+    Attribute attribute;
+    driver().node_type(node, &type);
+    // Cards before Hopper have no clusters to ask about.
+    if (type == kKernelNode) driver().node_attribute.ignoring_failure(node, kClusterDimension, &attribute);
+    clusters.push_back(attribute.cluster);
+  }
+  return clusters;
+}
+
 }  // namespace
 
 Context primary_context(int ordinal) {
-  int device = 0;
   Context context = nullptr;
-  driver().init(0);
-  driver().device(&device, ordinal);
-  driver().retain(&context, device);
+  driver().retain(&context, device_at(ordinal));
   return context;
+}
+
+bool has_virtual_memory(int ordinal) {
+  int has = 0;
+  driver().device_attribute(&has, kVirtualMemory, device_at(ordinal));
+  return has != 0;
 }
 
 Current::Current(Context context) { driver().push(context); }
@@ -105,13 +161,13 @@ void record(const Event& event, const Stream& stream) { driver().record(event.ge
 
 void wait(const Stream& stream, const Event& event) { driver().wait(stream.get(), event.get(), 0); }
 
-void Graph::begin_capture(const Stream& stream) { driver().begin_capture(stream.get(), kRelaxed); }
-
-bool Graph::end_capture(const Stream& stream) {
-  Captured captured = nullptr;
-  if (!driver().end_capture.succeeds(stream.get(), &captured)) return false;
-  const auto graph = own(captured, driver().destroy_graph);
-  // Updating is much cheaper than instantiating, and works when only sizes and addresses have changed.
+bool Graph::capture(const Stream& stream, const std::function<void()>& queue) {
+  const std::shared_ptr<CUgraph_st> graph = captured_from(stream, queue);
+  Captured captured = graph.get();
+  if (captured == nullptr) return false;
+  // Updating is much cheaper than instantiating. But it silently keeps the old sizes of clusters, which cuBLAS varies.
+  const Clusters before = std::exchange(clusters_, clusters_of(captured));
+  if (before != clusters_) executable_.reset();
   std::array<void*, 3> why_not{};  // a CUgraphExecUpdateResultInfo
   if (executable_ && driver().update.succeeds(executable_.get(), captured, why_not.data())) return true;
   executable_.reset();

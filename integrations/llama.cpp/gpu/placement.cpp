@@ -1,7 +1,5 @@
 #include "gpu/placement.hpp"
 
-#include <set>
-
 #include "fusion.hpp"
 #include "gpu/buffers.hpp"
 #include "gpu/host_weights.hpp"
@@ -14,34 +12,39 @@ bool is_on(const Card& card, const ggml_tensor* weight) {
   return is_guarded(weight) && weight->buffer->buft->device == card.ggml_device;
 }
 
-bool accepts_resident(const Card& card, const Unit& unit) {
+quantjit::Problem problem_of(Card& card, const Unit& unit) {
+  return unit.problem(is_claimed(unit.weight()) ? QJ_UNPACKED : card.layout_for(unit.weight()));
+}
+
+bool accepts_resident(Card& card, const Unit& unit) {
+  const quantjit::Problem whole = problem_of(card, unit);
   const auto can_pack = [&](const Projection& one) {
-    const auto verdict = card.verdicts.find(one.weight->type);
+    const auto verdict = card.verdicts.find({one.weight->type, whole.layout});
     const auto has_failed = [&](const quantjit::Problem& problem) { return card.kernels.has_failed(problem); };
     return is_on(card, one.weight) && !Card::is_left_to_ggml(one.weight) &&
-           (verdict == card.verdicts.end() || verdict->second) &&
+           card.layout_for(one.weight) == whole.layout && (verdict == card.verdicts.end() || verdict->second) &&
            std::ranges::none_of(Card::conversions(one.weight), has_failed);
   };
-  return std::ranges::all_of(unit.projections(), can_pack) && !card.kernels.has_failed(unit.problem(QJ_PACKED));
+  return std::ranges::all_of(unit.projections(), can_pack) && !card.kernels.has_failed(whole);
 }
 
 /// Such a launch wants its biases in host memory too, and the scheduler has brought those to the card.
 bool accepts_streamed(Card& card, const Unit& unit) {
   const auto is_bare = [](const Projection& one) { return is_claimed(one.weight) && one.bias == nullptr; };
-  return std::ranges::all_of(unit.projections(), is_bare) && !card.host_kernels().has_failed(unit.problem(QJ_UNPACKED));
+  return std::ranges::all_of(unit.projections(), is_bare) && !card.host_kernels().has_failed(problem_of(card, unit));
 }
 
 /// False if a kernel failed.
 bool prepare(Card& card, std::span<const Unit> resident, std::span<const Unit> streamed) {
   std::vector<quantjit::Problem> problems;
   for (const Unit& unit : resident) {
-    problems.push_back(unit.problem(QJ_PACKED));
+    problems.push_back(problem_of(card, unit));
     for (const Projection& one : unit.projections())
       std::ranges::copy(Card::conversions(one.weight), std::back_inserter(problems));
   }
   if (!card.kernels.prepare(problems)) return false;
   problems.clear();
-  for (const Unit& unit : streamed) problems.push_back(unit.problem(QJ_UNPACKED));
+  for (const Unit& unit : streamed) problems.push_back(problem_of(card, unit));
   return problems.empty() || card.host_kernels().prepare(problems);
 }
 
@@ -91,8 +94,8 @@ std::vector<Unit> place(Card& card, ggml_backend_t stock, const ggml_cgraph& gra
 }
 
 const qj_kernel* kernel_of(Card& card, const Unit& unit) {
-  return is_claimed(unit.weight()) ? card.host_kernels()[unit.problem(QJ_UNPACKED)].get()
-                                   : card.kernels[unit.problem(QJ_PACKED)].get();
+  const quantjit::Problem problem = problem_of(card, unit);
+  return is_claimed(unit.weight()) ? card.host_kernels()[problem].get() : card.kernels[problem].get();
 }
 
 }  // namespace qj::llama

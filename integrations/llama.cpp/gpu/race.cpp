@@ -26,19 +26,23 @@ struct Field {
   [[nodiscard]] std::size_t bytes() const { return weights.empty() ? 0 : weights.size() * ggml_nbytes(weights[0]); }
 };
 
-/// For each format, the shape that has the most bytes.
-std::map<ggml_type, Field> fields_of(std::span<const Unit> units) {
+/// For each contest that has no verdict, the shape that has the most bytes.
+std::map<Card::Contest, Field> fields_of(Card& card, std::span<const Unit> units) {
+  const auto contest_of = [&](const ggml_tensor* weight) {
+    return Card::Contest(weight->type, card.layout_for(weight));
+  };
   std::map<std::array<std::int64_t, 5>, Field> by_shape;
   for (const Unit& unit : units)
     for (const Projection& one : unit.projections()) {
+      if (card.verdicts.contains(contest_of(one.weight))) continue;
       const std::int64_t top_k = unit.ids != nullptr ? unit.ids->ne[0] : 0;
       Field& field = by_shape[{one.weight->type, one.weight->ne[0], one.weight->ne[1], one.weight->ne[2], top_k}];
       field.top_k = top_k;
       field.weights.push_back(one.weight);
     }
-  std::map<ggml_type, Field> largest;
+  std::map<Card::Contest, Field> largest;
   for (const auto& [shape, field] : by_shape)
-    if (Field& best = largest[field.weights[0]->type]; field.bytes() > best.bytes()) best = field;
+    if (Field& best = largest[contest_of(field.weights[0])]; field.bytes() > best.bytes()) best = field;
   return largest;
 }
 
@@ -73,7 +77,10 @@ class Heat {
     }
   }
 
-  [[nodiscard]] quantjit::Problem problem() const { return unit_of(graph_->nodes[0])->problem(QJ_PACKED); }
+  [[nodiscard]] quantjit::Problem problem(Card& card) const {
+    const Unit unit = *unit_of(graph_->nodes[0]);
+    return unit.problem(card.layout_for(unit.weight()));
+  }
 
   [[nodiscard]] double time_ggml() const {
     return best_seconds([&] {
@@ -81,11 +88,13 @@ class Heat {
     });
   }
 
-  [[nodiscard]] double time_ours(const Card& card) const {
-    const quantjit::Kernel& kernel = card.kernels[problem()];
+  /// Replayed, as ggml's are, or else short kernels would lose by the time that launching takes.
+  [[nodiscard]] double time_ours(Card& card) const {
+    const quantjit::Kernel& kernel = card.kernels[problem(card)];
     const quantjit::Buffer workspace = card.device.alloc(kernel.workspace_bytes(unit_of(graph_->nodes[0])->tokens()));
     const cuda::Stream stream = cuda::make_stream();
-    return best_seconds([&] {
+    cuda::Graph captured;
+    const bool can_replay = captured.capture(stream, [&] {
       for (const ggml_tensor* node : nodes_of(*graph_)) {
         const Unit unit = *unit_of(node);
         const Launch launch(unit, kernel.get(), unit.ids != nullptr ? unit.ids->data : nullptr,
@@ -93,6 +102,8 @@ class Heat {
         quantjit::check(qj_matmul(launch.kernel, &launch.args, stream.get()));
       }
     });
+    if (!can_replay) throw std::runtime_error("they could not be captured");
+    return best_seconds([&] { captured.launch(stream); });
   }
 
  private:
@@ -131,7 +142,7 @@ std::optional<bool> race(Card& card, ggml_backend_t stock, Field field) {
   try {
     const std::array heats{Heat(stock, field, 1, kMostMatmuls), Heat(stock, field, 16, 8), Heat(stock, field, 512, 2)};
     const auto [pack, unpack] = Card::conversions(field.weights[0]);
-    const std::array problems{pack, unpack, heats[0].problem()};
+    const std::array problems{pack, unpack, heats[0].problem(card)};
     card.kernels.prepare(problems);
     if (std::ranges::any_of(problems, [&](const auto& one) { return card.kernels.has_failed(one); })) return {};
     std::array<double, heats.size()> theirs{};
@@ -147,18 +158,19 @@ std::optional<bool> race(Card& card, ggml_backend_t stock, Field field) {
 }
 
 /// Empty if there is no cache.
-std::filesystem::path file_of_verdict(const Card& card, ggml_type format) {
+std::filesystem::path file_of_verdict(const Card& card, const std::string& contest) {
   static const nlohmann::json folder = nlohmann::json::parse(library().describe()).at("cache").at("folder");
   if (!folder.is_string() || folder.get<std::string>().empty()) return {};
-  std::string name = std::string(card.device.info().model) + " " + ggml_type_name(format) + " quantjit " +
-                     qj_version() + " ggml " + ggml_version() + " " + ggml_commit();
+  std::string name = std::string(card.device.info().model) + " " + contest + " quantjit " + qj_version() + " ggml " +
+                     ggml_version() + " " + ggml_commit();
   std::ranges::replace_if(name, [](unsigned char c) { return std::isalnum(c) == 0 && c != '.' && c != '_'; }, '-');
   return std::filesystem::path(folder.get<std::string>()) / "llama.cpp" / name;
 }
 
-bool verdict_on(Card& card, ggml_backend_t stock, const Field& field) {
-  const ggml_type format = field.weights[0]->type;
-  const std::filesystem::path file = file_of_verdict(card, format);
+bool verdict_on(Card& card, ggml_backend_t stock, const Card::Contest& contest, const Field& field) {
+  const auto [format, layout] = contest;
+  const std::string name = std::string(layout == QJ_PACKED ? "" : "unpacked ") + ggml_type_name(format);
+  const std::filesystem::path file = file_of_verdict(card, name);
   std::string winner;
   std::ifstream(file) >> winner;
   if (winner != kOurs && winner != kTheirs) {
@@ -170,17 +182,17 @@ bool verdict_on(Card& card, ggml_backend_t stock, const Field& field) {
     std::filesystem::create_directories(file.parent_path(), ignored);
     std::ofstream(file) << winner << '\n';
   }
-  if (winner == kTheirs) tell(card.name + ": ggml's kernels for " + ggml_type_name(format) + " won the race, and run");
+  if (winner == kTheirs) tell(card.name + ": ggml's kernels for " + name + " won the race, and run");
   return winner == kOurs;
 }
 
 }  // namespace
 
 void judge_formats(Card& card, ggml_backend_t stock, std::span<const Unit> units) {
-  const bool is_timed = std::string_view(card.device.info().model).find(kTimedCard) != std::string_view::npos;
-  for (const auto& [format, field] : fields_of(units)) {
-    if (card.verdicts.contains(format)) continue;
-    const bool wins = card.verdicts[format] = is_timed || verdict_on(card, stock, field);
+  for (const auto& [contest, field] : fields_of(card, units)) {
+    const bool is_timed = contest.second == QJ_PACKED &&
+                          std::string_view(card.device.info().model).find(kTimedCard) != std::string_view::npos;
+    const bool wins = card.verdicts[contest] = is_timed || verdict_on(card, stock, contest, field);
     if (!wins)
       for (ggml_tensor* weight : field.weights) card.leave_to_ggml(weight);
   }
