@@ -44,8 +44,8 @@ class Whole final : public Product {
 /// Then one kernel makes y of those lines.
 class Composite final : public Product {
  public:
-  Composite(const Gpu& gpu, const Problem& problem, Parts parts, const Function& last)
-      : gpu_(gpu), problem_(problem), parts_(std::move(parts)), last_(last) {}
+  Composite(const Gpu& gpu, Problem problem, Parts parts, const Function& last)
+      : gpu_(gpu), problem_(std::move(problem)), parts_(std::move(parts)), last_(last) {}
 
   [[nodiscard]] std::size_t workspace_bytes(std::int64_t max_tokens) const override {
     return sum_bytes(problem_, max_tokens) +
